@@ -1,0 +1,73 @@
+"""The settings that Atari adds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from atari.games import find_game
+from ppo_mx import Config, InputError
+from ppo_mx.settings import Count, CountOrZero, Factory, Fraction, Margins
+
+SCREEN_HEIGHT, SCREEN_WIDTH = 210, 160
+
+
+@dataclass(frozen=True, kw_only=True)
+class AtariConfig(Config):
+    """The settings of a run on Atari. A step is one agent decision, summed over envs."""
+
+    env: str = "Breakout"
+    """A game, such as Breakout, ms_pacman or ALE/Qbert-v5."""
+    env_factory: Factory | None = "atari:make_env"
+    """A function or class that builds one env, as module:attribute."""
+    eval_deterministic: bool = False
+    """Evaluate with the most likely action, not a sampled one."""
+    eval_max_steps: Count = 108_000
+    """An evaluation game is cut at this many steps, unless max_frames cuts it first."""
+
+    backend: Literal["native", "wrappers"] = "native"
+    """Train on ale-py's C++ vector env, or on atari/wrappers.py, which you can edit and which resumes exactly."""
+    noop_max: CountOrZero = 30
+    """A game begins after a random number of idle frames, fewer than this."""
+    fire_on_reset: bool = True
+    """Press FIRE at the start of a game."""
+    frame_skip: Count = 4
+    """Frames for which an action is held."""
+    max_pool: bool = True
+    """Observe the pixel-wise maximum of the last two frames, as sprites flicker."""
+    grayscale: bool = True
+    """Observe grey frames. Otherwise each frame adds three channels."""
+    frame_height: Count = 84
+    """The height to which the screen is resized."""
+    frame_width: Count = 84
+    """The width to which the screen is resized."""
+    crop: Margins = (0, 0, 0, 0)
+    """Pixels to drop after resizing: top, bottom, left, right."""
+    frame_stack: Count = 4
+    """Frames in an observation."""
+    clip_rewards: bool = True
+    """The learner sees only each reward's sign. Scores stay raw."""
+    terminal_on_life_loss: bool = True
+    """The learner sees a lost life as an episode's end. The game goes on."""
+    max_frames: Count = 108_000
+    """A game is cut at this many frames."""
+    sticky_actions: Fraction | None = None
+    """The chance that a frame repeats the last action. None means 0.25 for a -v5 or -v0 id, and otherwise 0."""
+
+    def _settled(self) -> "AtariConfig":
+        super()._settled()
+        game = find_game(self.env)
+        if self.env_factory is None:
+            raise InputError("env_factory cannot be none for Atari: the Atari settings would be ignored.")
+        if self.frame_height > SCREEN_HEIGHT or self.frame_width > SCREEN_WIDTH:
+            raise InputError(
+                f"frame_height and frame_width cannot exceed the screen's {SCREEN_HEIGHT} and {SCREEN_WIDTH}."
+            )
+        if sum(self.crop[:2]) >= self.frame_height or sum(self.crop[2:]) >= self.frame_width:
+            raise InputError(
+                f"crop {self.crop} leaves nothing of a {self.frame_height}x{self.frame_width} frame."
+            )
+        if max(self.max_frames, self.noop_max, self.frame_skip) >= 2**31 - 1:
+            raise InputError("max_frames, noop_max and frame_skip must fit the emulator's 32-bit counters.")
+        return self if self.sticky_actions is not None else self.replace(sticky_actions=game.sticky_actions)
+
+    def _env_summary(self) -> str:
+        return f"{self.env} (frame skip {self.frame_skip}, sticky actions {self.sticky_actions:g})"

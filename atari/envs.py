@@ -1,0 +1,32 @@
+"""The env factory of the Atari presets."""
+
+import gymnasium as gym
+
+from atari.config import AtariConfig
+from atari.emulator import Emulator
+from atari.games import find_game
+from atari.native import NativeAtari
+from atari.wrappers import FrameSkip, FrameStack, LearnerSignals, RandomStart, Resize
+
+
+def make_env(
+    config: AtariConfig, render_mode: str | None = None, num_envs: int | None = None, threads: int = 1
+) -> gym.Env | gym.vector.VectorEnv:
+    """One game in our wrappers. Given `num_envs`, and with the native back end, a vector env of that many."""
+    config = config._settled()
+    if num_envs and config.backend == "native":
+        return NativeAtari(config, num_envs, threads)
+    emulator = Emulator(
+        find_game(config.env).rom, config.sticky_actions or 0.0, config.grayscale, render_mode
+    )
+    return wrap(emulator, config)
+
+
+def wrap(game: gym.Env, config: AtariConfig) -> gym.Env:
+    """Preprocess a game that advances one frame a step."""
+    game = RandomStart(game, config.noop_max, config.fire_on_reset)
+    game = gym.wrappers.TimeLimit(game, config.max_frames)
+    game = FrameSkip(game, config.frame_skip, config.max_pool)
+    game = Resize(game, config.frame_height, config.frame_width, config.crop)
+    game = FrameStack(game, config.frame_stack)
+    return LearnerSignals(game, config.clip_rewards, config.terminal_on_life_loss)

@@ -1,0 +1,34 @@
+"""From a game's name, however it is typed, to its ROM."""
+
+import re
+from typing import NamedTuple
+
+from ale_py import roms
+
+from ppo_mx.errors import InputError, suggest
+
+# Loading one of these ends the process.
+TWO_PLAYER_ROMS = {"combat", "joust", "maze_craze", "warlords"}
+STICKY_VERSIONS = {"0", "5"}
+
+
+class Game(NamedTuple):
+    rom: str
+    sticky_actions: float
+    """What the id's version stands for."""
+
+
+def find_game(name: str) -> Game:
+    """Accepts Breakout, breakout, ALE/Breakout-v5, BreakoutNoFrameskip-v4, MsPacman, ms_pacman and so on."""
+    parts = re.fullmatch(
+        r"(?:ale_py:)?(?:ale/)?(.*?)(?:noframeskip|deterministic)?(?:-v([045]))?", name.strip().lower()
+    )
+    title, version = parts.groups() if parts else (name, None)
+    by_title = {rom.title().replace("_", ""): rom for rom in roms.get_all_rom_ids()}
+    bare_title = re.sub(r"[\W_]", "", title)
+    rom = next((rom for known, rom in by_title.items() if known.lower() == bare_title), None)
+    if rom is None:
+        raise InputError(f"env {name!r} is not an Atari game.{suggest(bare_title, by_title)}")
+    if rom in TWO_PLAYER_ROMS:
+        raise InputError(f"env {name!r} is a game for two players, which is not supported.")
+    return Game(rom, 0.25 if version in STICKY_VERSIONS else 0.0)

@@ -1,0 +1,23 @@
+"""What the learner is told about a step, by either back end."""
+
+from typing import Any
+
+import numpy as np
+
+
+def learner_signals(
+    reward: Any,
+    lives_before: Any,
+    lives: Any,
+    game_over: Any,
+    clip_rewards: bool,
+    terminal_on_life_loss: bool,
+) -> dict[str, Any]:
+    """The `info` entries that ppo_mx trains on, for one env or for arrays of them."""
+    signals = {}
+    if clip_rewards:
+        signals["learner_reward"] = np.sign(reward)
+    if terminal_on_life_loss:
+        # Some games show no lives for a few frames before they end, and that is one death, not two.
+        signals["learner_terminated"] = (lives < lives_before) & (lives > 0) & np.logical_not(game_over)
+    return signals

@@ -1,0 +1,1 @@
+"""Presets, experiment scripts and the ppo-mx command."""

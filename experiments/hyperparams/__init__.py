@@ -1,0 +1,1 @@
+"""The shipped presets. Each module holds values only, and defines `config`."""

@@ -1,0 +1,14 @@
+"""Pong, with the CPU settings of the breakout preset."""
+
+from experiments.hyperparams.breakout import config as breakout
+from ppo_mx import Schedule
+
+config = breakout.replace(
+    env="Pong",
+    total_steps=3_000_000,  # published curves level off by then
+    learning_rate=Schedule(5e-4, 0.0),
+    # Pong's court reaches the screen's sides and lies higher than Breakout's, so the 60x60 crop differs.
+    frame_height=78,
+    frame_width=60,
+    crop=(12, 6, 0, 0),
+)

@@ -1,0 +1,1 @@
+"""Rollouts and the statistics drawn from them. NumPy only."""

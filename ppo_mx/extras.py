@@ -1,0 +1,23 @@
+"""Naming an optional dependency that is missing."""
+
+from importlib.util import find_spec
+
+from ppo_mx.errors import InputError
+
+MODULES = {
+    "mpi": ["mpi4py"],
+    "plot": ["matplotlib", "scipy"],
+    "video": ["imageio", "imageio_ffmpeg", "pygame"],
+    "tensorboard": ["tensorboardX"],
+    "onnx": ["onnx"],
+}
+
+
+def install_hint(extra: str) -> str:
+    return f"In the ppo_mx checkout, run: pip install '.[{extra}]'"
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    missing = [module for module in MODULES[extra] if find_spec(module) is None]
+    if missing:
+        raise InputError(f"{purpose} needs {' and '.join(missing)}. {install_hint(extra)}")

@@ -1,0 +1,1 @@
+"""Everything that runs on MXNet. NDArrays do not leave this package."""

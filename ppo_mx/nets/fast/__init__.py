@@ -1,0 +1,1 @@
+"""Speed-ups that are applied from outside, to any Gluon block. None changes what is computed."""

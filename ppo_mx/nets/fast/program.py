@@ -1,0 +1,109 @@
+"""Running a traced graph through bound executors, whose arrays are allocated once.
+
+A hybridized call spends most of a small network's time in Python and in allocation.
+"""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ppo_mx.nets.fast.buffers import Buffer, FlatArrays
+from ppo_mx.nets.fast.rewrites import OBSERVATIONS, Tiling
+
+# Larger batches run in pieces of about this many input floats: as fast, in a fraction of the memory.
+PIECE_FLOATS = 4_000_000
+MAX_PIECE_ROWS = 4096
+
+
+@contextmanager
+def _without_subgraph_fusion() -> Iterator[None]:
+    # Fused oneDNN operators keep a private copy of their weights, and would never see an update.
+    name = "MXNET_SUBGRAPH_BACKEND"
+    before = {key: os.environ.get(key) for key in (name, "MXNET_SUBGRAPH_VERBOSE")}
+    os.environ.update({name: "NONE", "MXNET_SUBGRAPH_VERBOSE": "0"})
+    try:
+        yield
+    finally:
+        for key, value in before.items():
+            if value is None:
+                del os.environ[key]
+            else:
+                os.environ[key] = value
+
+
+def _capacity(rows: int) -> int:
+    """Round up to three significant bits, so that batches of any size share a few executors."""
+    unit = 1 << max(rows.bit_length() - 3, 0)
+    return math.ceil(rows / unit) * unit
+
+
+class Program:
+    """A graph bound to the weights. Given `gradients`, it also writes there those of its first output."""
+
+    def __init__(
+        self,
+        symbol: Any,
+        weights: Mapping[str, Buffer],
+        observation_shape: tuple[int, ...],
+        tiling: Tiling,
+        context: Any,
+        gradients: FlatArrays | None = None,
+    ) -> None:
+        self._symbol = symbol
+        self._names = symbol.list_arguments()
+        self._weights = weights
+        self._input_shape = tiling.shape(observation_shape)
+        self._tiling = tiling
+        self._context = context
+        self._gradients = gradients
+        self._bound: dict[int, tuple[Any, dict[str, Buffer]]] = {}
+        fitting = max(PIECE_FLOATS // math.prod(observation_shape), 1)
+        self.piece_rows = min(1 << (fitting.bit_length() - 1), MAX_PIECE_ROWS)
+
+    def _bind(self, capacity: int, rows: Mapping[str, np.ndarray], scalars: Mapping[str, float]) -> Any:
+        shapes = {name: (capacity, *array.shape[1:]) for name, array in rows.items()}
+        shapes |= {OBSERVATIONS: (capacity, *self._input_shape), **dict.fromkeys(scalars, (1,))}
+        inputs = {
+            name: Buffer.zeros(shape, self._context) for name, shape in shapes.items() if name in self._names
+        }
+        arrays = {**self._weights, **inputs}
+        # Only the weights get gradient arrays, so none is computed for the frames.
+        gradients = (
+            {name: part.device for name, part in self._gradients.parts.items()} if self._gradients else {}
+        )
+        with _without_subgraph_fusion():
+            executor = self._symbol.bind(
+                self._context,
+                {name: arrays[name].device for name in self._names},
+                args_grad=gradients or None,
+                grad_req={name: "write" if name in gradients else "null" for name in self._names},
+            )
+        return executor, inputs
+
+    def run(self, rows: Mapping[str, np.ndarray], scalars: Mapping[str, float]) -> np.ndarray:
+        """The last output for at most `piece_rows` rows. Spare rows get a share of 0."""
+        count = len(rows[OBSERVATIONS])
+        capacity = _capacity(count)
+        if capacity not in self._bound:
+            self._bound[capacity] = self._bind(capacity, rows, scalars)
+        executor, inputs = self._bound[capacity]
+        for name, buffer in inputs.items():
+            if name in scalars:
+                buffer.host[0] = scalars[name]
+            else:
+                if name == OBSERVATIONS:
+                    self._tiling.write(rows[name], buffer.host[:count])
+                else:
+                    buffer.host[:count] = rows[name]
+                # Copies of a real row stay finite, where zeros or stale rows might not.
+                buffer.host[count:] = 0 if name == "shares" else buffer.host[0]
+            buffer.upload()
+        # Outside training mode, oneDNN operators rearrange the weights in place.
+        executor.forward(is_train=True)
+        if self._gradients:
+            executor.backward()
+        return executor.outputs[-1].asnumpy()

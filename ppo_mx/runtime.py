@@ -1,0 +1,41 @@
+"""What this machine offers, and the state that MXNet must find when it is imported."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+
+def prepare_mxnet_import() -> None:
+    np.__dict__.setdefault("bool", bool)  # MXNet reads this alias, which NumPy 1.24 removed.
+    # Our operators run strictly one after another, so a scheduler only adds hand-offs.
+    os.environ.setdefault("MXNET_ENGINE_TYPE", "NaiveEngine")
+    # MXNet would otherwise cap itself at half of the cores.
+    os.environ.setdefault("MXNET_OMP_MAX_THREADS", str(core_count()))
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def thread_budget(processes_on_host: int = 1) -> int:
+    """The threads that one process may use: OMP_NUM_THREADS if set, else its share of the cores."""
+    chosen = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
+    return max(1, int(chosen) if chosen.isdecimal() else core_count() // processes_on_host)
+
+
+def cpu_flags() -> set[str]:
+    """The instruction sets that oneDNN will use, as /proc/cpuinfo spells them."""
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    limit = os.environ.get("DNNL_MAX_CPU_ISA", "ALL").upper()
+    if limit != "ALL" and not limit.endswith(("BF16", "AMX")):
+        flags.discard("avx512_bf16")
+        if not limit.startswith("AVX512_CORE"):
+            flags.discard("avx512bw")
+    return flags
+
+
+def child_environment() -> dict[str, str]:
+    """Environment variables under which a new interpreter finds the modules that this one does."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}

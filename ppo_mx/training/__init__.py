@@ -1,0 +1,1 @@
+"""The training loop, and what joins envs, agent and run folder to it."""

@@ -1,0 +1,37 @@
+"""What a callback sees."""
+
+import re
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+
+from ppo_mx.errors import InputError
+from ppo_mx.policy import Policy
+
+
+class Iteration:
+    """One finished rollout and update."""
+
+    def __init__(self, metrics: dict[str, float | None], policy: Policy) -> None:
+        self._metrics = metrics
+        self._built_in = set(metrics)
+        self._stop_requested = False
+        self.step: int = policy.step
+        self.policy: Policy = policy
+        """The agent in training. It moves on with the next iteration."""
+        self.metrics: Mapping[str, float | None] = MappingProxyType(metrics)
+
+    def log(self, name: str, value: float) -> None:
+        """Add a number to this iteration's metrics. It is written if the iteration is logged."""
+        # The first character keeps a spreadsheet from reading the name as a formula.
+        if not re.fullmatch(r"\w[\w ./-]*", name) or name in self._built_in:
+            raise InputError(
+                f"A metric cannot be named {name!r}. Use a new name, of letters, digits and _ . / -"
+            )
+        self._metrics[name] = float(value)
+
+    def stop(self) -> None:
+        """End the run after this iteration, with the usual last log row, evaluation and checkpoint."""
+        self._stop_requested = True
+
+
+Callback = Callable[[Iteration], object]

@@ -1,0 +1,49 @@
+"""Fitting a run to this machine: precision, threads and memory."""
+
+import math
+import socket
+
+import psutil
+
+from ppo_mx import runtime
+from ppo_mx.config import Config
+from ppo_mx.envs.observations import ObservationCodec
+from ppo_mx.errors import InputError
+from ppo_mx.ranks import Ranks
+
+SAMPLE_OVERHEAD_BYTES = 500  # actions, values, flags and the Python objects that carry them
+
+
+def ranks_on_this_host(ranks: Ranks) -> int:
+    return ranks.gather(socket.gethostname()).count(socket.gethostname())
+
+
+def choose_precision(config: Config, observations: ObservationCodec) -> str:
+    flags = runtime.cpu_flags() if config.device == "cpu" else set()
+    if config.precision == "auto":
+        return "bfloat16" if observations.is_picture and "avx512_bf16" in flags else "float32"
+    if config.precision == "bfloat16" and "avx512bw" not in flags:
+        raise InputError("precision bfloat16 needs a CPU with AVX-512. Use --precision float32.")
+    return config.precision
+
+
+def choose_threads(config: Config, observations: ObservationCodec, processes_on_host: int = 1) -> int:
+    # A small MLP's operators end sooner than a second thread can start on them.
+    return config.threads or (runtime.thread_budget(processes_on_host) if observations.is_picture else 1)
+
+
+def refuse_oversized_rollout(config: Config, observations: ObservationCodec, share_on_host: float) -> None:
+    names = ("paths", "max_path_length") if config.paths else ("num_envs", "horizon")
+    samples = math.prod(getattr(config, name) for name in names)
+    # Vectors are also held normalised, with float64 intermediates. Whole episodes are compacted once.
+    copies = (1 if observations.is_picture else 6) + bool(config.paths)
+    sample_bytes = (
+        math.prod(observations.shape) * observations.dtype.itemsize * copies + SAMPLE_OVERHEAD_BYTES
+    )
+    needed, free = samples * sample_bytes * share_on_host, psutil.virtual_memory().available
+    if needed > free:
+        factors = " x ".join(f"{name} {getattr(config, name):,}" for name in names)
+        raise InputError(
+            f"A rollout of {factors}, with observations of shape {observations.shape}, needs about "
+            f"{needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free."
+        )

@@ -1,0 +1,45 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+EXTRAS = {
+    "box2d": ["box2d>=2.3.10", "pygame-ce>=2.5"],
+    "mujoco": ["mujoco>=3.2", "imageio>=2.34", "packaging"],
+    "mpi": ["mpi4py>=4.0", "mpich>=4.2"],
+    "plot": ["matplotlib>=3.8", "scipy>=1.15"],
+    "video": ["imageio>=2.34", "imageio-ffmpeg>=0.5", "pygame-ce>=2.5"],
+    "tensorboard": ["tensorboardX>=2.6"],
+    # MXNet's exporter uses onnx.mapping, which 1.19 removed.
+    "onnx": ["onnx>=1.16,<1.19", "onnxruntime>=1.18"],
+}
+EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})
+EXTRAS["dev"] = [*EXTRAS["all"], "pytest>=8", "pytest-xdist", "ruff", "mypy"]
+
+setup(
+    name="ppo-mx",
+    version="0.1.0",
+    description="Proximal Policy Optimization on MXNet Gluon, tuned for CPUs",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10,<3.13",
+    packages=find_packages(include=["ppo_mx*", "atari*", "experiments*"]),
+    package_data={"ppo_mx": ["py.typed"], "atari": ["py.typed"]},
+    install_requires=[
+        # Any looser pin lets pip fall back to broken older wheels on other platforms.
+        "mxnet==1.9.1",
+        "numpy>=1.24,<2",
+        "gymnasium[atari]>=1.4,<2",
+        "ale-py>=0.12.1,<0.13",
+        "opencv-python-headless>=4.8",
+        "psutil>=5.9",
+        "pydantic>=2.7,<3",
+        "rich>=13",
+        "safetensors>=0.4",
+        "threadpoolctl>=3.1",
+        "tyro>=1.0,<2",
+        # MXNet imports distutils, which only setuptools still supplies.
+        "setuptools; python_version >= '3.12'",
+    ],
+    extras_require=EXTRAS,
+    entry_points={"console_scripts": ["ppo-mx = experiments.cli:main"]},
+)

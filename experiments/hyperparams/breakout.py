@@ -4,6 +4,7 @@ from experiments.hyperparams.breakout_standard import config as standard
 from ppo_mx import Schedule
 
 config = standard.replace(
+    total_steps=9_999_360,  # the last whole rollout within 10M steps
     # 60x60 pixels without the score bar and the walls. The standard convolutions fit that size
     # exactly, and cost less than half of what they do on 84x84.
     frame_height=76,
@@ -20,4 +21,5 @@ config = standard.replace(
     value_weight=0.25,  # the usual 0.5, on half the squared error
     # The floor keeps the agent pressing FIRE after a lost life.
     epsilon=Schedule(1.0, 0.01, 100_000),
+    eval_interval=2_500_000,  # a good agent's games are long
 )

@@ -5,7 +5,7 @@ from ppo_mx import Schedule
 
 config = breakout.replace(
     env="Pong",
-    total_steps=3_000_000,  # published curves level off by then
+    total_steps=2_999_296,  # the last whole rollout within 3M steps, where published curves level off
     learning_rate=Schedule(5e-4, 0.0),
     # Pong's court reaches the screen's sides and lies higher than Breakout's, so the 60x60 crop differs.
     frame_height=78,

@@ -23,16 +23,15 @@ MAX_PIECE_ROWS = 4096
 def _without_subgraph_fusion() -> Iterator[None]:
     # Fused oneDNN operators keep a private copy of their weights, and would never see an update.
     name = "MXNET_SUBGRAPH_BACKEND"
-    before = {key: os.environ.get(key) for key in (name, "MXNET_SUBGRAPH_VERBOSE")}
-    os.environ.update({name: "NONE", "MXNET_SUBGRAPH_VERBOSE": "0"})
+    before = os.environ.get(name)
+    os.environ[name] = ""
     try:
         yield
     finally:
-        for key, value in before.items():
-            if value is None:
-                del os.environ[key]
-            else:
-                os.environ[key] = value
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 def _capacity(rows: int) -> int:

@@ -13,6 +13,7 @@ def prepare_mxnet_import() -> None:
     os.environ.setdefault("MXNET_ENGINE_TYPE", "NaiveEngine")
     # MXNet would otherwise cap itself at half of the cores.
     os.environ.setdefault("MXNET_OMP_MAX_THREADS", str(core_count()))
+    os.environ.setdefault("MXNET_SUBGRAPH_VERBOSE", "0")  # It would print a line for every graph.
 
 
 def core_count() -> int:

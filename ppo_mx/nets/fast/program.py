@@ -4,34 +4,28 @@ A hybridized call spends most of a small network's time in Python and in allocat
 """
 
 import math
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from ppo_mx.nets.engine import mx
 from ppo_mx.nets.fast.buffers import Buffer, FlatArrays
 from ppo_mx.nets.fast.rewrites import OBSERVATIONS, Tiling
 
 # Larger batches run in pieces of about this many input floats: as fast, in a fraction of the memory.
 PIECE_FLOATS = 4_000_000
 MAX_PIECE_ROWS = 4096
+DECOY = "decoy"
 
 
-@contextmanager
-def _without_subgraph_fusion() -> Iterator[None]:
-    # Fused oneDNN operators keep a private copy of their weights, and would never see an update.
-    name = "MXNET_SUBGRAPH_BACKEND"
-    before = os.environ.get(name)
-    os.environ[name] = ""
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before
+def _unfused(symbol: Any) -> Any:
+    """The graph, plus a variable that asks for a gradient and has nothing to do with the rest.
+
+    MXNet fuses the layers of a graph that needs no gradient. Fused layers keep a private copy
+    of their weights, and would never see an update.
+    """
+    return mx.sym.Group([mx.sym.make_loss(mx.sym.var(DECOY)), mx.sym.stop_gradient(symbol)])
 
 
 def _capacity(rows: int) -> int:
@@ -52,8 +46,8 @@ class Program:
         context: Any,
         gradients: FlatArrays | None = None,
     ) -> None:
-        self._symbol = symbol
-        self._names = symbol.list_arguments()
+        self._symbol = symbol if gradients else _unfused(symbol)
+        self._names = self._symbol.list_arguments()
         self._weights = weights
         self._input_shape = tiling.shape(observation_shape)
         self._tiling = tiling
@@ -69,18 +63,17 @@ class Program:
         inputs = {
             name: Buffer.zeros(shape, self._context) for name, shape in shapes.items() if name in self._names
         }
-        arrays = {**self._weights, **inputs}
-        # Only the weights get gradient arrays, so none is computed for the frames.
-        gradients = (
-            {name: part.device for name, part in self._gradients.parts.items()} if self._gradients else {}
+        arrays = {name: buffer.device for name, buffer in {**self._weights, **inputs}.items()}
+        if self._gradients:  # Only the weights get gradient arrays, so none is computed for the frames.
+            gradients = {name: part.device for name, part in self._gradients.parts.items()}
+        else:
+            arrays[DECOY], gradients = mx.nd.zeros(1, self._context), {DECOY: mx.nd.zeros(1, self._context)}
+        executor = self._symbol.bind(
+            self._context,
+            {name: arrays[name] for name in self._names},
+            args_grad=gradients,
+            grad_req={name: "write" if name in gradients else "null" for name in self._names},
         )
-        with _without_subgraph_fusion():
-            executor = self._symbol.bind(
-                self._context,
-                {name: arrays[name].device for name in self._names},
-                args_grad=gradients or None,
-                grad_req={name: "write" if name in gradients else "null" for name in self._names},
-            )
         return executor, inputs
 
     def run(self, rows: Mapping[str, np.ndarray], scalars: Mapping[str, float]) -> np.ndarray:

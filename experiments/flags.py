@@ -1,6 +1,7 @@
 """Flags from dataclasses, through tyro."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
@@ -95,7 +96,9 @@ def parse_with_settings(
 
 
 def parse_settings(config: Config, command: str, arguments: Sequence[str]) -> Config:
-    return tyro.cli(type(config), default=config, args=arguments, prog=f"ppo-mx {command}", registry=_as_text)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* does not match any type in Union")  # tyro misreads nested unions.
+        return tyro.cli(type(config), default=config, args=arguments, prog=f"ppo-mx {command}", registry=_as_text)
 
 
 def split_preset(command: str, arguments: Sequence[str]) -> tuple[str, list[str]]:

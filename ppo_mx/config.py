@@ -133,8 +133,8 @@ class Config:
     """The trunk's arithmetic in updates. Auto is bfloat16 for pictures on a CPU that has it."""
     threads: Count | None = None
     """Threads of each worker. None means 1 for vectors, and OMP_NUM_THREADS or all cores for pictures."""
-    workers: Count = 1
-    """Data-parallel MPI processes to start on this machine."""
+    workers: Count | None = 1
+    """Data-parallel MPI processes to start on this machine. None means 2 where that is possible, else 1."""
     env_workers: CountOrZero = 0
     """Processes that step each worker's Python envs. With 0 they run in the worker itself."""
 

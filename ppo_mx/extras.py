@@ -17,7 +17,10 @@ def install_hint(extra: str) -> str:
     return f"In the ppo_mx checkout, run: pip install '.[{extra}]'"
 
 
+def missing_modules(extra: str) -> list[str]:
+    return [module for module in MODULES[extra] if find_spec(module) is None]
+
+
 def require_extra(extra: str, purpose: str) -> None:
-    missing = [module for module in MODULES[extra] if find_spec(module) is None]
-    if missing:
+    if missing := missing_modules(extra):
         raise InputError(f"{purpose} needs {' and '.join(missing)}. {install_hint(extra)}")

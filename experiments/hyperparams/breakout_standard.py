@@ -18,5 +18,6 @@ config = AtariConfig(
     value_weight=0.5,
     max_grad_norm=0.5,
     adam_epsilon=1e-5,
+    workers=None,  # two MPI workers, if the mpi extra is installed
     eval_interval=1_000_000,
 )

@@ -18,15 +18,17 @@ from typing import Any
 
 import psutil
 
+from ppo_mx.config import Config
 from ppo_mx.errors import InputError, RunError, exit_status
-from ppo_mx.extras import install_hint, require_extra
+from ppo_mx.extras import install_hint, missing_modules, require_extra
 from ppo_mx.ranks import ALONE, Ranks, launched_by_mpi
 from ppo_mx.recipe import Recipe
-from ppo_mx.runtime import child_environment
+from ppo_mx.runtime import child_environment, core_count
 from ppo_mx.storage.folder import RunFolder
 from ppo_mx.training.callbacks import Callback
 from ppo_mx.training.interrupts import handling_signals
 from ppo_mx.training.job import Job, probe_spaces, run_job
+from ppo_mx.training.trainer import env_count
 
 FAULTS = {exit_status(kind()): kind for kind in (InputError, RunError, KeyboardInterrupt)}
 
@@ -35,15 +37,28 @@ def launch(job: Job, callbacks: Sequence[Callback]) -> Path:
     if launched_by_mpi():
         require_extra("mpi", "Training under mpiexec")
         return _run_as_rank(job, callbacks)
-    if job.recipe.config.workers == 1:
+    workers = job.recipe.config.workers or (1 if callbacks else _affordable_workers(job.recipe.config))
+    if workers == 1:
         run_job(job, ALONE, callbacks)
     elif callbacks:
         raise InputError(
             "Callbacks cannot reach other processes. Set workers to 1, and run your script under mpiexec."
         )
     else:
-        _start_workers(job)
+        _start_workers(job, workers)
     return job.folder.path
+
+
+def _find_launcher() -> str | None:
+    # MPICH's default launcher listens on every network interface. This one only forks.
+    return shutil.which("mpiexec.gforker", path=f"{sysconfig.get_path('scripts')}:{os.environ.get('PATH', '')}")
+
+
+def _affordable_workers(config: Config) -> int:
+    """Two processes keep two cores busy all the time. Two threads leave one idle between operators."""
+    divisible = config.device == "cpu" and min(core_count(), env_count(config)) > 1
+    threads_chosen = config.threads is not None or "OMP_NUM_THREADS" in os.environ
+    return 2 if divisible and not threads_chosen and not missing_modules("mpi") and _find_launcher() else 1
 
 
 def _run_as_rank(job: Job, callbacks: Sequence[Callback]) -> Path:
@@ -59,12 +74,9 @@ def _run_as_rank(job: Job, callbacks: Sequence[Callback]) -> Path:
     return job.folder.path
 
 
-def _start_workers(job: Job) -> None:
+def _start_workers(job: Job, workers: int) -> None:
     require_extra("mpi", "workers above 1")
-    # MPICH's default launcher listens on every network interface. This one only forks.
-    launcher = shutil.which(
-        "mpiexec.gforker", path=f"{sysconfig.get_path('scripts')}:{os.environ.get('PATH', '')}"
-    )
+    launcher = _find_launcher()
     if launcher is None:
         raise InputError(f"workers above 1 needs MPICH's mpiexec.gforker. {install_hint('mpi')}")
     probe_spaces(job.recipe)  # It fails early on a wrong env, and imports the user's modules.
@@ -79,7 +91,7 @@ def _start_workers(job: Job) -> None:
     with tempfile.TemporaryDirectory() as mailbox:
         Path(mailbox, "order.json").write_text(json.dumps(order))
         worker = [sys.executable, "-c", f"import {__name__} as launch; launch.serve()", mailbox]
-        interrupted = _supervise([launcher, "-n", str(recipe.config.workers), *worker])
+        interrupted = _supervise([launcher, "-n", str(workers), *worker])
         outcome = Path(mailbox, "outcome.json")
         if outcome.exists():
             status, message = json.loads(outcome.read_text())

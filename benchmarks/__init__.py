@@ -1,0 +1,1 @@
+"""Measurements of speed, memory and robustness. Run them from the checkout, on a quiet machine."""

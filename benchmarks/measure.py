@@ -1,0 +1,69 @@
+"""Timing one training process from outside."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import psutil
+
+from ppo_mx.storage.folder import RunFolder
+
+PPO_MX = [sys.executable, "-c", "from experiments.cli import main; main()"]
+PHASES = ("env", "inference", "update")
+
+
+@dataclass(frozen=True)
+class Measurement:
+    steps_per_second: float
+    peak_megabytes: float
+    first_step_seconds: float
+    phase_shares: dict[str, float] = field(default_factory=dict)
+
+
+def watch(command: Sequence[str], environment: Mapping[str, str]) -> tuple[float, float, str]:
+    """Run a command. Return when it began, the peak resident megabytes of all its processes, and its stdout."""
+    began, peak = time.time(), 0
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        process = psutil.Popen(command, env={**os.environ, **environment}, stdout=output, stderr=errors)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            time.sleep(0.1)
+        if process.returncode:
+            errors.seek(0)
+            sys.stderr.write(errors.read())
+            raise subprocess.CalledProcessError(process.returncode, command)
+        output.seek(0)
+        return began, peak / 1e6, output.read()
+
+
+def measure(preset: str, steps: int, flags: Sequence[str] = (), **environment: str) -> Measurement:
+    """Time `ppo-mx train`. The first iteration warms up, and does not count."""
+    with tempfile.TemporaryDirectory() as run_dir:
+        fixed = ["--run-dir", run_dir, "--total-steps", str(steps), "--log-interval", "1", "--eval-interval", "0"]
+        began, peak, _ = watch([*PPO_MX, "train", preset, *fixed, *flags], environment)
+        folder = RunFolder(run_dir)
+        first, *rest = ({name: cell or 0.0 for name, cell in row.items()} for row in folder.metrics.read())
+        first_step_time = (folder.path / "run.json").stat().st_mtime  # It is written as the loop begins.
+    seconds = rest[-1]["wall_seconds"] - first["wall_seconds"]
+    shares = {phase: fmean(row[f"{phase}_seconds"] for row in rest) * len(rest) / seconds for phase in PHASES}
+    return Measurement(
+        (rest[-1]["step"] - first["step"]) / seconds,
+        peak,
+        first_step_time - began,
+        {**shares, "rest": 1 - sum(shares.values())},
+    )
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """As Markdown, ready for the docs."""
+    for cells in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(cells)} |")
+    print()

@@ -45,16 +45,29 @@ class Ranks:
         """This rank's part of `total` items."""
         return split_evenly(total, self.count)[self.index]
 
-    def sum_in_place(self, array: np.ndarray) -> None:
+    def sum(self, values: Any) -> np.ndarray:
+        total = np.array(values, dtype=np.float64)
+        if self._communicator:
+            self._communicator.Allreduce(total.copy(), total)
+        return total
+
+    def sum_own_share(self, vector: np.ndarray) -> None:
+        """Replace this rank's share of a vector by that share's sum over all ranks."""
+        if self._communicator:
+            own = self.share(len(vector))
+            total = np.empty(len(own), vector.dtype)
+            self._communicator.Reduce_scatter(vector, total, self._share_sizes(vector))
+            vector[own.start : own.stop] = total
+
+    def exchange_shares(self, vector: np.ndarray) -> None:
+        """Fill a vector with each rank's own share of it."""
         if self._communicator:
             from mpi4py import MPI
 
-            self._communicator.Allreduce(MPI.IN_PLACE, array)
+            self._communicator.Allgatherv(MPI.IN_PLACE, [vector, self._share_sizes(vector)])
 
-    def sum(self, values: Any) -> np.ndarray:
-        total = np.array(values, dtype=np.float64)
-        self.sum_in_place(total)
-        return total
+    def _share_sizes(self, vector: np.ndarray) -> list[int]:
+        return [len(share) for share in split_evenly(len(vector), self.count)]
 
     def gather(self, item: T) -> list[T]:
         """Every rank's item, on every rank."""

@@ -20,10 +20,9 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def thread_budget(processes_on_host: int = 1) -> int:
-    """The threads that one process may use: OMP_NUM_THREADS if set, else its share of the cores."""
+def thread_budget() -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
-    return max(1, int(chosen) if chosen.isdecimal() else core_count() // processes_on_host)
+    return max(1, int(chosen)) if chosen.isdecimal() else core_count()
 
 
 def cpu_flags() -> set[str]:

@@ -25,7 +25,7 @@ class Learner:
         self._model = model
         self._config = config
         self._ranks = ranks
-        self.adam = Adam(model.trained, config, model.context)
+        self.adam = Adam(model.trained, config, model.context, ranks)
         (outputs, values), tiling = model.optimized(bfloat16)
         inputs = {name: mx.sym.var(name) for name in (*SAMPLE_INPUTS, *SCHEDULED_INPUTS)}
         loss, metrics = ppo_objective(mx.sym, config, model.distribution, outputs, values, inputs)
@@ -57,7 +57,7 @@ class Learner:
             if config.standardize_advantages == "minibatch":
                 advantages = standardize(advantages, ranks)
             metrics = self._compute_gradient(samples, indices, advantages, scheduled)
-            metrics["grad_norm"] = self.adam.gradient_norm()
+            metrics["grad_norm"] = self.adam.reduce_gradient()
             if not math.isfinite(sum(metrics.values())):
                 with ranks.together():
                     raise RunError(
@@ -68,6 +68,7 @@ class Learner:
                 break
             self.adam.step(scheduled["learning_rate"], metrics["grad_norm"])
             applied += 1
+        self.adam.exchange_moments()
         means = {name: sum(metrics[name] for metrics in history) / len(history) for name in history[0]}
         return {**means, "gradient_steps": applied}
 
@@ -90,7 +91,7 @@ class Learner:
         advantages: np.ndarray,
         scheduled: Mapping[str, float],
     ) -> dict[str, float]:
-        """Leave the minibatch's mean gradient, over all ranks, with Adam. Return its metrics."""
+        """Leave this rank's part of the minibatch's mean gradient with Adam. Return the minibatch's metrics."""
         shares = np.full(len(indices), 1 / self._ranks.sum(len(indices)))
         gradient = self.adam.gradients.whole
         metrics = np.zeros(len(METRICS))
@@ -106,5 +107,4 @@ class Learner:
             gradient.download()
             if earlier is not None:
                 gradient.host += earlier
-        self._ranks.sum_in_place(gradient.host)
         return dict(zip(METRICS, self._ranks.sum(metrics).tolist(), strict=True))

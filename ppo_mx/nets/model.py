@@ -14,9 +14,10 @@ from ppo_mx.nets.choice import build_network
 from ppo_mx.nets.distributions import Categorical, Gaussian
 from ppo_mx.nets.engine import Tensor, mx
 from ppo_mx.nets.fast.buffers import FlatArrays
+from ppo_mx.nets.fast.frames import BlockedTiling, Tiling
 from ppo_mx.nets.fast.graph import Graph
 from ppo_mx.nets.fast.program import Program
-from ppo_mx.nets.fast.rewrites import OBSERVATIONS, Tiling, tile_first_convolution, use_bfloat16
+from ppo_mx.nets.fast.rewrites import OBSERVATIONS, tile_first_convolution, use_bfloat16
 
 # These give other outputs in the update than when acting, so the ratio would not begin at 1.
 UNSTEADY_OPERATORS = {"BatchNorm", "Dropout"}
@@ -63,6 +64,7 @@ class Model:
     def __init__(self, config: Config, spaces: Spaces, context: Any) -> None:
         self.context = context
         self.observation_shape = spaces.observations.shape
+        self._takes_bytes = spaces.observations.dtype == np.uint8
         block = PolicyBlock(config, spaces)
         block.check()
         self.distribution = block.distribution
@@ -96,7 +98,9 @@ class Model:
         graph = Graph(self.symbol)
         tiling = tile_first_convolution(graph)
         if bfloat16:
-            use_bfloat16(graph)
+            if tiling.size == BlockedTiling.size and self._takes_bytes:
+                tiling = BlockedTiling()
+            use_bfloat16(graph, bfloat16_input=isinstance(tiling, BlockedTiling))
         return graph.symbol(), tiling
 
     def program(self, symbol: Any, tiling: Tiling, gradients: FlatArrays | None = None) -> Program:

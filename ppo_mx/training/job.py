@@ -45,7 +45,7 @@ def run_job(job: Job, ranks: Ranks, callbacks: Sequence[Callback] = ()) -> None:
     recipe, folder, config = job.recipe, job.folder, job.recipe.config
     on_host = resources.ranks_on_this_host(ranks)
     interrupts = Interrupts()
-    with ExitStack() as cleanup:
+    with resources.own_cores(ranks), ExitStack() as cleanup:
         with ranks.together():
             if job.resuming and ranks.is_leader:
                 cleanup.enter_context(folder.lock())
@@ -88,7 +88,7 @@ def _build_trainer(
     spaces = probe_spaces(recipe)
     resources.refuse_oversized_rollout(config, spaces.observations, on_host / ranks.count)
     precision = resources.choose_precision(config, spaces.observations)
-    threads = resources.choose_threads(config, spaces.observations, on_host)
+    threads = resources.choose_threads(config, spaces.observations)
     plan = plan_envs(config, ranks, threads)
     agent = Agent(config, spaces, ranks.index)
     # Idle BLAS threads spin on the cores that MXNet needs, and their number would change the rounding.

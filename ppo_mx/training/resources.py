@@ -1,7 +1,10 @@
-"""Fitting a run to this machine: precision, threads and memory."""
+"""Fitting a run to this machine: cores, precision, threads and memory."""
 
 import math
+import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 
@@ -9,13 +12,27 @@ from ppo_mx import runtime
 from ppo_mx.config import Config
 from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.errors import InputError
-from ppo_mx.ranks import Ranks
+from ppo_mx.ranks import Ranks, split_evenly
 
 SAMPLE_OVERHEAD_BYTES = 500  # actions, values, flags and the Python objects that carry them
 
 
 def ranks_on_this_host(ranks: Ranks) -> int:
     return ranks.gather(socket.gethostname()).count(socket.gethostname())
+
+
+@contextmanager
+def own_cores(ranks: Ranks) -> Iterator[None]:
+    """Give ranks that share cores a part each. Otherwise one's emulator thread wakes on the other's core."""
+    cores = sorted(os.sched_getaffinity(0))
+    places = ranks.gather((socket.gethostname(), cores))
+    sharers = [rank for rank, place in enumerate(places) if place == places[ranks.index]]
+    part = split_evenly(len(cores), len(sharers))[sharers.index(ranks.index)]
+    os.sched_setaffinity(0, cores[part.start : part.stop] or [cores[ranks.index % len(cores)]])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def choose_precision(config: Config, observations: ObservationCodec) -> str:
@@ -27,9 +44,9 @@ def choose_precision(config: Config, observations: ObservationCodec) -> str:
     return config.precision
 
 
-def choose_threads(config: Config, observations: ObservationCodec, processes_on_host: int = 1) -> int:
+def choose_threads(config: Config, observations: ObservationCodec) -> int:
     # A small MLP's operators end sooner than a second thread can start on them.
-    return config.threads or (runtime.thread_budget(processes_on_host) if observations.is_picture else 1)
+    return config.threads or (runtime.thread_budget() if observations.is_picture else 1)
 
 
 def refuse_oversized_rollout(config: Config, observations: ObservationCodec, share_on_host: float) -> None:

@@ -1,4 +1,4 @@
-"""Float32 memory that NumPy and MXNet both see."""
+"""Memory that NumPy and MXNet both see."""
 
 import math
 from typing import Any
@@ -16,9 +16,10 @@ class Buffer:
     def __init__(self, host: np.ndarray, context: Any, device: Any = None) -> None:
         self.host = host
         self._shared = context == mx.cpu()
-        if self._shared:
-            device = mx.nd.from_numpy(host.view())  # It makes its argument read-only, hence the view.
-        self.device = mx.nd.array(host, context) if device is None else device
+        if device is None:
+            # from_numpy makes its argument read-only, hence the view.
+            device = mx.nd.from_numpy(host.view()) if self._shared else mx.nd.array(host, context)
+        self.device = device
 
     @classmethod
     def zeros(cls, shape: tuple[int, ...], context: Any) -> "Buffer":
@@ -29,7 +30,8 @@ class Buffer:
 
     def section(self, start: int, shape: tuple[int, ...]) -> "Buffer":
         span = slice(start, start + math.prod(shape))
-        return Buffer(self.host[span].reshape(shape), self.device.context, self.device[span].reshape(shape))
+        device = None if self._shared else self.device[span].reshape(shape)
+        return Buffer(self.host[span].reshape(shape), self.device.context, device)
 
     def upload(self) -> None:
         if not self._shared:

@@ -11,7 +11,8 @@ import numpy as np
 
 from ppo_mx.nets.engine import mx
 from ppo_mx.nets.fast.buffers import Buffer, FlatArrays
-from ppo_mx.nets.fast.rewrites import OBSERVATIONS, Tiling
+from ppo_mx.nets.fast.frames import Tiling
+from ppo_mx.nets.fast.rewrites import OBSERVATIONS
 
 # Larger batches run in pieces of about this many input floats: as fast, in a fraction of the memory.
 PIECE_FLOATS = 4_000_000
@@ -58,11 +59,10 @@ class Program:
         self.piece_rows = min(1 << (fitting.bit_length() - 1), MAX_PIECE_ROWS)
 
     def _bind(self, capacity: int, rows: Mapping[str, np.ndarray], scalars: Mapping[str, float]) -> Any:
-        shapes = {name: (capacity, *array.shape[1:]) for name, array in rows.items()}
-        shapes |= {OBSERVATIONS: (capacity, *self._input_shape), **dict.fromkeys(scalars, (1,))}
-        inputs = {
-            name: Buffer.zeros(shape, self._context) for name, shape in shapes.items() if name in self._names
-        }
+        shapes = {name: (capacity, *array.shape[1:]) for name, array in rows.items() if name != OBSERVATIONS}
+        shapes |= dict.fromkeys(scalars, (1,))
+        inputs = {name: Buffer.zeros(shape, self._context) for name, shape in shapes.items() if name in self._names}
+        inputs[OBSERVATIONS] = self._tiling.allocate((capacity, *self._input_shape), self._context)
         arrays = {name: buffer.device for name, buffer in {**self._weights, **inputs}.items()}
         if self._gradients:  # Only the weights get gradient arrays, so none is computed for the frames.
             gradients = {name: part.device for name, part in self._gradients.parts.items()}

@@ -1,37 +1,11 @@
 """Edits to a traced network that keep its function and make it faster."""
 
 import ast
-from dataclasses import dataclass
 
-import numpy as np
-
+from ppo_mx.nets.fast.frames import Tiling
 from ppo_mx.nets.fast.graph import Edge, Graph, Node, apply
 
 OBSERVATIONS = "observations"
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """Space-to-depth: each `size` x `size` tile of a picture becomes that many channels of one pixel."""
-
-    size: int = 1
-
-    def shape(self, observation_shape: tuple[int, ...]) -> tuple[int, ...]:
-        if self.size == 1:
-            return observation_shape
-        channels, height, width = observation_shape
-        return channels * self.size**2, height // self.size, width // self.size
-
-    def write(self, observations: np.ndarray, target: np.ndarray) -> None:
-        """Rearrange and convert to float32 in one pass, straight into the network's input."""
-        if self.size == 1:
-            target[...] = observations
-            return
-        size, (count, _, rows, columns) = self.size, target.shape
-        tiles = observations[:, :, : rows * size, : columns * size].reshape(
-            count, -1, rows, size, columns, size
-        )
-        target.reshape(count, -1, size, size, rows, columns)[...] = tiles.transpose(0, 1, 3, 5, 2, 4)
 
 
 def _pair(node: Node, attribute: str, default: int) -> tuple[int, ...]:
@@ -87,7 +61,7 @@ def tile_first_convolution(graph: Graph) -> Tiling:
     return Tiling(size)
 
 
-def use_bfloat16(graph: Graph) -> None:
+def use_bfloat16(graph: Graph, bfloat16_input: bool = False) -> None:
     """Compute every convolution and dense layer but the heads in bfloat16. Weights stay float32."""
     nodes = graph.nodes()
     layers = {node for node in nodes if node.op in ("Convolution", "FullyConnected")}
@@ -95,7 +69,7 @@ def use_bfloat16(graph: Graph) -> None:
     for node in reversed(nodes):
         if node in layers or node in feeding_a_layer:
             feeding_a_layer.update(source for source, _ in node.inputs)
-    narrow: set[Node] = set()
+    narrow = {node for node in nodes if bfloat16_input and node.name == OBSERVATIONS}
 
     def converted(edge: Edge, to_narrow: bool) -> Edge:
         if (edge[0] in narrow) == to_narrow:

@@ -7,7 +7,7 @@ EXTRAS = {
     "mujoco": ["mujoco>=3.2", "imageio>=2.34", "packaging"],
     "mpi": ["mpi4py>=4.0", "mpich>=4.2"],
     "plot": ["matplotlib>=3.8", "scipy>=1.15"],
-    "video": ["imageio>=2.34", "imageio-ffmpeg>=0.5", "pygame-ce>=2.5"],
+    "video": ["imageio-ffmpeg>=0.5", "pillow>=10", "pygame-ce>=2.5"],
     "tensorboard": ["tensorboardX>=2.6"],
     # MXNet's exporter uses onnx.mapping, which 1.19 removed.
     "onnx": ["onnx>=1.16,<1.19", "onnxruntime>=1.18"],

@@ -12,9 +12,9 @@ from statistics import fmean
 
 import psutil
 
+from experiments.cli import PPO_MX
 from ppo_mx.storage.folder import RunFolder
 
-PPO_MX = [sys.executable, "-c", "from experiments.cli import main; main()"]
 PHASES = ("env", "inference", "update")
 
 

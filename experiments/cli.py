@@ -10,6 +10,9 @@ from ppo_mx.errors import InputError, RunError, exit_status, suggest
 from ppo_mx.messages import say
 from ppo_mx.ranks import speaks_for_job
 
+PPO_MX = [sys.executable, "-c", f"from {__name__} import main; main()"]
+"""This command, for a child process."""
+
 COMMANDS = {
     "train": "PRESET_OR_FILE.py [FLAGS]  train a new run",
     "presets": "                           list the shipped presets",

@@ -79,20 +79,25 @@ def parse_with_settings(
     kind: type[Options], config: Config, command: str, arguments: Sequence[str]
 ) -> tuple[Options, Config]:
     """A command's own options, and the config with a flag for each of its fields."""
-    own_names = _flag_names(kind)
-    _refuse_unknown_flags(arguments, own_names | _flag_names(type(config)))
+    _refuse_unknown_flags(arguments, _flag_names(kind) | _flag_names(type(config)))
     if HELP_FLAGS.intersection(arguments):
         with suppress(SystemExit):
             parse_options(kind, command, ["--help"])
         parse_settings(config, command, ["--help"])
+    own, settings = separate_flags(kind, arguments)
+    return parse_options(kind, command, own), parse_settings(config, command, settings)
+
+
+def separate_flags(kind: type, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The flags that belong to `kind`, and the others, each with its values."""
     own: list[str] = []
-    settings: list[str] = []
-    group = settings
+    others: list[str] = []
+    group = others
     for argument in arguments:
         if name := _flag_name(argument):
-            group = own if name in own_names else settings
+            group = own if name in _flag_names(kind) else others
         group.append(argument)
-    return parse_options(kind, command, own), parse_settings(config, command, settings)
+    return own, others
 
 
 def parse_settings(config: Config, command: str, arguments: Sequence[str]) -> Config:

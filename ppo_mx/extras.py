@@ -7,7 +7,7 @@ from ppo_mx.errors import InputError
 MODULES = {
     "mpi": ["mpi4py"],
     "plot": ["matplotlib", "scipy"],
-    "video": ["imageio", "imageio_ffmpeg", "pygame"],
+    "video": ["imageio_ffmpeg", "PIL", "pygame"],
     "tensorboard": ["tensorboardX"],
     "onnx": ["onnx"],
 }

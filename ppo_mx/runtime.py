@@ -20,6 +20,12 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def share_of_cores(index: int, sharers: int) -> list[int]:
+    """One of several processes' part of the cores, which is never empty."""
+    cores = sorted(os.sched_getaffinity(0))
+    return np.array_split(cores, sharers)[index].tolist() or [cores[index % len(cores)]]
+
+
 def thread_budget() -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
     return max(1, int(chosen)) if chosen.isdecimal() else core_count()

@@ -6,10 +6,12 @@ import numpy as np
 
 from ppo_mx.ranks import ALONE, Ranks
 
+FEATURE_LIMIT = 10.0
+
 
 def features(observations: np.ndarray, times: np.ndarray) -> np.ndarray:
     """(B, D) observations and (B,) steps into the episode, as (B, 2D + 4) features."""
-    clipped = observations.astype(np.float64).clip(-10, 10)
+    clipped = observations.astype(np.float64).clip(-FEATURE_LIMIT, FEATURE_LIMIT)
     time = times[:, None] / 100
     return np.hstack([clipped, clipped**2, time, time**2, time**3, np.ones_like(time)])
 

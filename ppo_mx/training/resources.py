@@ -12,7 +12,7 @@ from ppo_mx import runtime
 from ppo_mx.config import Config
 from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.errors import InputError
-from ppo_mx.ranks import Ranks, split_evenly
+from ppo_mx.ranks import Ranks
 
 SAMPLE_OVERHEAD_BYTES = 500  # actions, values, flags and the Python objects that carry them
 
@@ -27,8 +27,7 @@ def own_cores(ranks: Ranks) -> Iterator[None]:
     cores = sorted(os.sched_getaffinity(0))
     places = ranks.gather((socket.gethostname(), cores))
     sharers = [rank for rank, place in enumerate(places) if place == places[ranks.index]]
-    part = split_evenly(len(cores), len(sharers))[sharers.index(ranks.index)]
-    os.sched_setaffinity(0, cores[part.start : part.stop] or [cores[ranks.index % len(cores)]])
+    os.sched_setaffinity(0, runtime.share_of_cores(sharers.index(ranks.index), len(sharers)))
     try:
         yield
     finally:

@@ -1,0 +1,1 @@
+"""Training seeds by a grid of settings."""

@@ -62,9 +62,7 @@ class AtariConfig(Config):
                 f"frame_height and frame_width cannot exceed the screen's {SCREEN_HEIGHT} and {SCREEN_WIDTH}."
             )
         if sum(self.crop[:2]) >= self.frame_height or sum(self.crop[2:]) >= self.frame_width:
-            raise InputError(
-                f"crop {self.crop} leaves nothing of a {self.frame_height}x{self.frame_width} frame."
-            )
+            raise InputError(f"crop {self.crop} leaves nothing of a {self.frame_height}x{self.frame_width} frame.")
         if max(self.max_frames, self.noop_max, self.frame_skip) >= 2**31 - 1:
             raise InputError("max_frames, noop_max and frame_skip must fit the emulator's 32-bit counters.")
         return self if self.sticky_actions is not None else self.replace(sticky_actions=game.sticky_actions)

@@ -16,9 +16,7 @@ def make_env(
     config = config._settled()
     if num_envs and config.backend == "native":
         return NativeAtari(config, num_envs, threads)
-    emulator = Emulator(
-        find_game(config.env).rom, config.sticky_actions or 0.0, config.grayscale, render_mode
-    )
+    emulator = Emulator(find_game(config.env).rom, config.sticky_actions or 0.0, config.grayscale, render_mode)
     return wrap(emulator, config)
 
 

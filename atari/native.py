@@ -43,9 +43,7 @@ class NativeAtari(VectorWrapper):
         games.metadata = dict(games.metadata)  # ale-py shares one dict between all instances.
         super().__init__(games)
         self._config = config
-        shape = self._arrange(np.zeros((1, *(games.single_observation_space.shape or ())), np.uint8)).shape[
-            1:
-        ]
+        shape = self._arrange(np.zeros((1, *(games.single_observation_space.shape or ())), np.uint8)).shape[1:]
         self.single_observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
 
@@ -59,13 +57,9 @@ class NativeAtari(VectorWrapper):
         self._lives = info["lives"]
         return self._arrange(stacks), info
 
-    def step(
-        self, actions: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         if actions.min() < 0 or actions.max() >= self.single_action_space.n:  # type: ignore[attr-defined]
-            raise ValueError(
-                f"The actions {actions} are not all in {self.single_action_space}."
-            )  # ale-py would hang.
+            raise ValueError(f"The actions {actions} are not all in {self.single_action_space}.")  # ale-py would hang.
         stacks, rewards, terminated, truncated, info = self.env.step(actions)
         rules = (self._config.clip_rewards, self._config.terminal_on_life_loss)
         info |= learner_signals(rewards, self._lives, info["lives"], terminated | truncated, *rules)

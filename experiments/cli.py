@@ -23,9 +23,7 @@ COMMANDS = {
     "plot": "RUN... --output FILE       draw learning curves",
     "sweep": "PRESET_OR_FILE.py [FLAGS]  train seeds by a grid of settings",
 }
-USAGE = "\n".join(
-    ["usage, with --help for each:", *(f"  ppo-mx {name:9}{text}" for name, text in COMMANDS.items())]
-)
+USAGE = "\n".join(["usage, with --help for each:", *(f"  ppo-mx {name:9}{text}" for name, text in COMMANDS.items())])
 
 
 def main(arguments: list[str] | None = None) -> None:

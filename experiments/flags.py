@@ -65,9 +65,7 @@ def _flag_names(kind: type) -> set[str]:
 def _refuse_unknown_flags(arguments: Sequence[str], known: set[str]) -> None:
     for name in map(_flag_name, arguments):
         if name and name not in known:
-            raise InputError(
-                f"There is no flag --{name}.{suggest(f'--{name}', (f'--{flag}' for flag in known))}"
-            )
+            raise InputError(f"There is no flag --{name}.{suggest(f'--{name}', (f'--{flag}' for flag in known))}")
 
 
 def parse_options(kind: type[Options], command: str, arguments: Sequence[str]) -> Options:

@@ -45,6 +45,4 @@ class PlayOptions(PolicyOptions):
             "eval_max_steps": self.max_steps,
         }
         settings = dict(split_assignment(text, "--set") for text in self.set)
-        return load_agent(
-            self.run, self.checkpoint, **settings | {k: v for k, v in chosen.items() if v is not None}
-        )
+        return load_agent(self.run, self.checkpoint, **settings | {k: v for k, v in chosen.items() if v is not None})

@@ -25,9 +25,7 @@ class Agent:
         normalizes = config.normalize_observations and not codec.is_picture
         self.normalizer = ObservationNormalizer(codec.shape) if normalizes else None
         self.reward_scaler = RewardScaler() if config.scale_rewards else None
-        self.baseline = (
-            FittedBaseline(codec.shape[0], config.baseline_ridge) if config.baseline == "fitted" else None
-        )
+        self.baseline = FittedBaseline(codec.shape[0], config.baseline_ridge) if config.baseline == "fitted" else None
 
     @property
     def reward_scale(self) -> float:

@@ -53,15 +53,11 @@ def resume(
     references.refuse_training_on_import()
     folder = RunFolder(run_dir)
     changes: dict[str, Any] = {"total_steps": total_steps, "workers": workers, "threads": threads}
-    recipe = folder.read_recipe().replace(
-        **{name: value for name, value in changes.items() if value is not None}
-    )
+    recipe = folder.read_recipe().replace(**{name: value for name, value in changes.items() if value is not None})
     return launch(Job(recipe.settled(), folder, True, quiet, describe_process()), _checked(callbacks))
 
 
-def load(
-    run_dir: PathLike, *, checkpoint: Literal["latest", "best"] = "latest", seed: int | None = None
-) -> Policy:
+def load(run_dir: PathLike, *, checkpoint: Literal["latest", "best"] = "latest", seed: int | None = None) -> Policy:
     """The policy of a run folder, or of one `policy.safetensors`. `seed` fixes its sampled actions.
 
     A run that has its own block or config class imports the module that defines it.

@@ -178,16 +178,10 @@ class Config:
             raise InputError("conv_filters, conv_kernels and conv_strides must be equally long.")
         samples = self.num_envs * self.horizon
         if self.paths is None and (self.num_minibatches or 0) > samples:
-            raise InputError(
-                f"num_minibatches is {self.num_minibatches}, but a rollout has only {samples} samples."
-            )
+            raise InputError(f"num_minibatches is {self.num_minibatches}, but a rollout has only {samples} samples.")
         if highest(self.epsilon) == 0 and self.epsilon_rule == "greedy":
             raise InputError("epsilon_rule greedy never explores while epsilon is 0. Set --epsilon.")
         return self
 
     def _env_summary(self) -> str:
-        return (
-            self.env
-            if self.env_factory is None
-            else getattr(self.env_factory, "__name__", str(self.env_factory))
-        )
+        return self.env if self.env_factory is None else getattr(self.env_factory, "__name__", str(self.env_factory))

@@ -41,9 +41,7 @@ class _LocatedFinder:
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in located:
             return None
-        return importlib.util.spec_from_file_location(
-            name, located[name], loader=_FreshLoader(name, located[name])
-        )
+        return importlib.util.spec_from_file_location(name, located[name], loader=_FreshLoader(name, located[name]))
 
 
 def locate(files: dict[str, str]) -> None:

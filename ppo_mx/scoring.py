@@ -37,9 +37,7 @@ def evaluate(
     last_steps = []
     with ranks.together():
         if indices:
-            with closing(
-                open_envs(recipe, EnvPlan(indices, config.seed, stream, config.eval_max_steps))
-            ) as envs:
+            with closing(open_envs(recipe, EnvPlan(indices, config.seed, stream, config.eval_max_steps))) as envs:
                 agent.spaces.check_same(envs.spaces)
                 last_steps = play_episodes(envs, decide, [quotas[index] for index in indices])
     return Evaluation.of(ranks.concatenate(last_steps))

@@ -24,9 +24,7 @@ class FittedBaseline:
     def predict(self, observations: np.ndarray, times: np.ndarray) -> np.ndarray:
         return features(observations, times) @ self.coefficients
 
-    def fit(
-        self, observations: np.ndarray, times: np.ndarray, returns: np.ndarray, ranks: Ranks = ALONE
-    ) -> None:
+    def fit(self, observations: np.ndarray, times: np.ndarray, returns: np.ndarray, ranks: Ranks = ALONE) -> None:
         design = features(observations, times)
         gram = ranks.sum(design.T @ design) + self.ridge * np.eye(design.shape[1])
         # Least squares, because a small ridge is lost to rounding beside large collinear features.

@@ -17,9 +17,7 @@ class DiscreteActions:
         self.starts = np.ravel(starts)
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
-        return (
-            (samples + self.starts).astype(self.space.dtype).reshape(len(samples), *(self.space.shape or ()))
-        )
+        return (samples + self.starts).astype(self.space.dtype).reshape(len(samples), *(self.space.shape or ()))
 
 
 class ContinuousActions:
@@ -33,13 +31,9 @@ class ContinuousActions:
         self.centre, self.radius = (high + low) / 2, (high - low) / 2
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
-        unit = (np.tanh(samples) if self.bounding == "tanh" else samples).reshape(
-            len(samples), *self.space.shape
-        )
+        unit = (np.tanh(samples) if self.bounding == "tanh" else samples).reshape(len(samples), *self.space.shape)
         # Clipping last also catches a bound overshot by rounding.
-        return (
-            (self.centre + self.radius * unit).clip(self.space.low, self.space.high).astype(self.space.dtype)
-        )
+        return (self.centre + self.radius * unit).clip(self.space.low, self.space.high).astype(self.space.dtype)
 
 
 ActionCodec = DiscreteActions | ContinuousActions

@@ -59,13 +59,9 @@ class Collector:
                 self._check_step(step, env, run_step)
                 self._observations[env] = step.observation
                 over = step.final_observation is not None
-                rows.append(
-                    (time, env, step.reward, step.terminated, over or step.terminated, step.length - 1)
-                )
+                rows.append((time, env, step.reward, step.terminated, over or step.terminated, step.length - 1))
                 if not step.terminated and (over or time == self._horizon - 1):
-                    finals[time, env] = (
-                        step.observation if step.final_observation is None else step.final_observation
-                    )
+                    finals[time, env] = step.observation if step.final_observation is None else step.final_observation
                 if over:
                     episodes.append(Episode(time, self.envs.indices[env], step.score, step.length))
                     remaining[env] -= 1

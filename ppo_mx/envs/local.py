@@ -27,17 +27,14 @@ class LocalEnvs:
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise InputError("env_factory returned the same env twice. It must build a new one at each call.")
         self._runners = [
-            EpisodeRunner(env, self.spaces, plan, index)
-            for env, index in zip(envs, plan.indices, strict=True)
+            EpisodeRunner(env, self.spaces, plan, index) for env, index in zip(envs, plan.indices, strict=True)
         ]
 
     def reset(self) -> list[np.ndarray]:
         return [runner.reset() for runner in self._runners]
 
     def step(self, actions: np.ndarray, active: Sequence[int]) -> list[Step]:
-        return [
-            self._runners[position].step(action) for position, action in zip(active, actions, strict=True)
-        ]
+        return [self._runners[position].step(action) for position, action in zip(active, actions, strict=True)]
 
     def state(self) -> list[dict[str, Any]]:
         return [runner.state() for runner in self._runners]

@@ -29,9 +29,7 @@ class NativeEnvs:
     def reset(self) -> list[np.ndarray]:
         self._episodes += 1
         self._scores[:], self._lengths[:] = 0, 0
-        seeds = [
-            self._plan.episode_seed(*key) for key in zip(self.indices, self._episodes.tolist(), strict=True)
-        ]
+        seeds = [self._plan.episode_seed(*key) for key in zip(self.indices, self._episodes.tolist(), strict=True)]
         observations, _ = self._env.reset(seed=seeds)  # type: ignore[arg-type]
         return list(self.spaces.observations.encode_batch(observations).copy())
 

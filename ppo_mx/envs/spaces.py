@@ -22,9 +22,7 @@ class Spaces:
                 "Set --epsilon 0, or start from the continuous preset."
             )
         if self.observations.is_picture and config.baseline == "fitted":
-            raise InputError(
-                f"baseline fitted is not for pictures, and the observation space is {observation_space}."
-            )
+            raise InputError(f"baseline fitted is not for pictures, and the observation space is {observation_space}.")
 
     def state(self) -> dict[str, Any]:
         return {"observation": _describe(self.observations.space), "action": _describe(self.actions.space)}

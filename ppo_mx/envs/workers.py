@@ -107,9 +107,7 @@ class WorkerEnvs:
 
 def serve(descriptor: int) -> None:
     """A worker's life."""
-    signal.signal(
-        signal.SIGTERM, signal.SIG_IGN
-    )  # A scheduler signals every process; the trainer saves first.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler signals every process; the trainer saves first.
     connection = Connection(descriptor)
     with suppress(EOFError, ConnectionError):
         try:
@@ -123,6 +121,4 @@ def serve(descriptor: int) -> None:
             connection.send(error)
         except Exception:
             # As text, since the user's exception may not survive a pickle.
-            connection.send(
-                RunError(f"An env failed in a worker process:\n{traceback.format_exc().rstrip()}")
-            )
+            connection.send(RunError(f"An env failed in a worker process:\n{traceback.format_exc().rstrip()}"))

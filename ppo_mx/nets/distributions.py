@@ -29,9 +29,7 @@ class Categorical(mx.gluon.HybridBlock):
         return logits
 
     def _log_softmaxes(self, F: Any, outputs: Tensor) -> list[Tensor]:
-        return [
-            F.log_softmax(F.slice_axis(outputs, axis=1, begin=begin, end=end)) for begin, end in self.spans
-        ]
+        return [F.log_softmax(F.slice_axis(outputs, axis=1, begin=begin, end=end)) for begin, end in self.spans]
 
     def log_prob(self, F: Any, outputs: Tensor, actions: Tensor, epsilon: Tensor | None = None) -> Tensor:
         """(B,). With `epsilon`: log((1 - epsilon) softmax + epsilon / A), A being the number of joint actions."""
@@ -50,14 +48,10 @@ class Categorical(mx.gluon.HybridBlock):
 
     def entropy(self, F: Any, outputs: Tensor) -> Tensor:
         """(B,). That of the softmax, whatever epsilon is."""
-        terms = [
-            F.sum(F.exp(log_softmax) * log_softmax, axis=1) for log_softmax in self._log_softmaxes(F, outputs)
-        ]
+        terms = [F.sum(F.exp(log_softmax) * log_softmax, axis=1) for log_softmax in self._log_softmaxes(F, outputs)]
         return -sum(terms[1:], terms[0])
 
-    def sample(
-        self, outputs: np.ndarray, rng: np.random.Generator, epsilon: float, greedy: bool
-    ) -> np.ndarray:
+    def sample(self, outputs: np.ndarray, rng: np.random.Generator, epsilon: float, greedy: bool) -> np.ndarray:
         scores = outputs if greedy else outputs + rng.gumbel(size=outputs.shape)
         actions = np.stack([scores[:, begin:end].argmax(axis=1) for begin, end in self.spans], axis=1)
         if epsilon:
@@ -93,10 +87,6 @@ class Gaussian(mx.gluon.HybridBlock):
         _, log_stds = F.split(outputs, num_outputs=2, axis=1)
         return F.sum(log_stds + (0.5 + LOG_SQRT_TWO_PI), axis=1)
 
-    def sample(
-        self, outputs: np.ndarray, rng: np.random.Generator, epsilon: float, greedy: bool
-    ) -> np.ndarray:
+    def sample(self, outputs: np.ndarray, rng: np.random.Generator, epsilon: float, greedy: bool) -> np.ndarray:
         means, log_stds = outputs[:, : self.action_size], outputs[:, self.action_size :]
-        return (
-            means if greedy else means + np.exp(log_stds) * rng.standard_normal(means.shape, dtype=np.float32)
-        )
+        return means if greedy else means + np.exp(log_stds) * rng.standard_normal(means.shape, dtype=np.float32)

@@ -11,9 +11,7 @@ try:
 except OSError as error:
     for library, package in SYSTEM_PACKAGES.items():
         if library in str(error):
-            raise RunError(
-                f"MXNet needs {library}. On Debian or Ubuntu, run: sudo apt install {package}"
-            ) from None
+            raise RunError(f"MXNet needs {library}. On Debian or Ubuntu, run: sudo apt install {package}") from None
     raise
 
 __all__ = ["Tensor", "context", "mx"]

@@ -60,9 +60,7 @@ class Learner:
             metrics["grad_norm"] = self.adam.reduce_gradient()
             if not math.isfinite(sum(metrics.values())):
                 with ranks.together():
-                    raise RunError(
-                        "The loss or its gradient became NaN or infinite. Try a lower learning_rate."
-                    )
+                    raise RunError("The loss or its gradient became NaN or infinite. Try a lower learning_rate.")
             history.append(metrics)
             if config.target_kl is not None and metrics["approx_kl"] > config.target_kl:
                 break
@@ -101,9 +99,7 @@ class Learner:
             piece = slice(start, start + self._program.piece_rows)
             rows = {name: array[indices[piece]] for name, array in samples.items()}
             earlier = gradient.host.copy() if start else None
-            metrics += self._program.run(
-                rows | {"advantages": advantages[piece], "shares": shares[piece]}, scheduled
-            )
+            metrics += self._program.run(rows | {"advantages": advantages[piece], "shares": shares[piece]}, scheduled)
             gradient.download()
             if earlier is not None:
                 gradient.host += earlier

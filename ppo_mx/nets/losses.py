@@ -43,9 +43,7 @@ def clipped_value_loss(
 ) -> Tensor:
     """The larger error of the new value and of the old value plus the clipped change."""
     clipped = old_values + _clip(F, F.elemwise_sub(values, old_values), clip_range)
-    return F.maximum(
-        value_error(F, values, targets, huber_delta), value_error(F, clipped, targets, huber_delta)
-    )
+    return F.maximum(value_error(F, values, targets, huber_delta), value_error(F, clipped, targets, huber_delta))
 
 
 def approximate_kl(F: Any, log_ratios: Tensor) -> Tensor:

@@ -48,9 +48,7 @@ class PolicyBlock(mx.gluon.HybridBlock):
             _, shapes, _ = symbol.infer_shape(**{OBSERVATIONS: (batch, *self._observation_shape)})
         except mx.MXNetError as error:
             reason = str(error).strip().splitlines()[-1]
-            raise InputError(
-                f"The network cannot take observations of {self._observation_shape}: {reason}"
-            ) from None
+            raise InputError(f"The network cannot take observations of {self._observation_shape}: {reason}") from None
         if shapes not in ([(batch, width), (batch,)], [(batch, width), (batch, 1)]):
             raise InputError(
                 f"The network must return outputs of shape (B, {width}) and values of shape (B,) or (B, 1). "
@@ -83,14 +81,10 @@ class Model:
                 node.name = paths.get(node.name, node.name)
         self.symbol = graph.symbol()
         """Observations to (outputs, values), in plain float32."""
-        self._parameters = {
-            paths.get(name, name): parameter for name, parameter in block.collect_params().items()
-        }
+        self._parameters = {paths.get(name, name): parameter for name, parameter in block.collect_params().items()}
         learns = {name for name in shapes if self._parameters[name].grad_req != "null"}
         self.trained = FlatArrays({name: shape for name, shape in shapes.items() if name in learns}, context)
-        self._frozen = FlatArrays(
-            {name: shape for name, shape in shapes.items() if name not in learns}, context
-        )
+        self._frozen = FlatArrays({name: shape for name, shape in shapes.items() if name not in learns}, context)
         (outputs, values), tiling = self.optimized(bfloat16=False)
         self._inference = self.program(mx.sym.concat(outputs, values.reshape((-1, 1)), dim=1), tiling)
 
@@ -126,9 +120,7 @@ class Model:
         """Distribution outputs, (B, P), and values, (B,)."""
         step = self._inference.piece_rows
         pieces = [observations[start : start + step] for start in range(0, len(observations), step)]
-        table = np.concatenate(
-            [self._inference.run({OBSERVATIONS: piece}, {})[: len(piece)] for piece in pieces]
-        )
+        table = np.concatenate([self._inference.run({OBSERVATIONS: piece}, {})[: len(piece)] for piece in pieces])
         return table[:, :-1], table[:, -1]
 
     def is_finite(self) -> bool:
@@ -139,11 +131,7 @@ class Model:
 
     def restore(self, weights: dict[str, np.ndarray]) -> None:
         shapes = self.trained.shapes | self._frozen.shapes
-        for name, _ in sorted(
-            shapes.items() ^ {name: array.shape for name, array in weights.items()}.items()
-        ):
-            raise InputError(
-                f"The saved weights do not fit the network that the config describes, at {name}."
-            )
+        for name, _ in sorted(shapes.items() ^ {name: array.shape for name, array in weights.items()}.items()):
+            raise InputError(f"The saved weights do not fit the network that the config describes, at {name}.")
         self.trained.restore(weights)
         self._frozen.restore(weights)

@@ -23,9 +23,7 @@ def check_format(version: Any, path: Path) -> None:
     if not isinstance(version, int):
         raise InputError(f"{path} states no format, so it is not from a ppo_mx run.")
     if version > FORMAT:
-        raise InputError(
-            f"{path} has format {version}, and this ppo_mx reads up to format {FORMAT}. Upgrade ppo_mx."
-        )
+        raise InputError(f"{path} has format {version}, and this ppo_mx reads up to format {FORMAT}. Upgrade ppo_mx.")
 
 
 def _checksum(outline: str, arrays: dict[str, np.ndarray]) -> str:

@@ -23,9 +23,7 @@ class EventLog:
                 old.unlink()
             self._writer = RecordWriter(str(self._path))
         self._write(file_version="brain.Event:2")
-        self._write(
-            step=0, session_log=SessionLog(status=SessionLog.START)
-        )  # An open TensorBoard starts over.
+        self._write(step=0, session_log=SessionLog(status=SessionLog.START))  # An open TensorBoard starts over.
         hyperparameters = {
             name: value if isinstance(value, int | float) else as_typed(value)
             for name, value in settings.items()

@@ -66,9 +66,7 @@ class RunFolder:
 
     def refuse_to_overwrite(self) -> None:
         if self.holds_run:
-            raise InputError(
-                f"{self.path} already holds a run. Choose another --run-dir, or: {self.resume_command}"
-            )
+            raise InputError(f"{self.path} already holds a run. Choose another --run-dir, or: {self.resume_command}")
         for path in (
             self._history,
             self.checkpoints.folder,
@@ -133,7 +131,5 @@ class RunFolder:
         if checkpoint == "best" and steps:
             steps = self.steps_by_score()
             if not steps:
-                raise InputError(
-                    f"{self.path} has no evaluated checkpoint, so none is the best. Take the latest."
-                )
+                raise InputError(f"{self.path} has no evaluated checkpoint, so none is the best. Take the latest.")
         return self.checkpoints.read_first_whole(steps, (POLICY,))[0]

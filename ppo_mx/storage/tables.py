@@ -34,15 +34,11 @@ class Table:
             for row in rows:
                 int(row["step"]), [float(cell) for cell in row.values() if cell]
         except (KeyError, TypeError, ValueError, csv.Error) as error:
-            raise InputError(
-                f"{self.path} is not a comma-separated table of numbers by step ({error})."
-            ) from None
+            raise InputError(f"{self.path} is not a comma-separated table of numbers by step ({error}).") from None
         return list(reader.fieldnames or self._columns), rows
 
     def read(self) -> list[dict[str, float | None]]:
-        return [
-            {name: float(cell) if cell else None for name, cell in row.items()} for row in self._parse()[1]
-        ]
+        return [{name: float(cell) if cell else None for name, cell in row.items()} for row in self._parse()[1]]
 
     def rewind(self, step: int) -> None:
         """Keep the header, and the rows up to `step`. Call it before the first `append`."""

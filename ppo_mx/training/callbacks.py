@@ -24,9 +24,7 @@ class Iteration:
         """Add a number to this iteration's metrics. It is written if the iteration is logged."""
         # The first character keeps a spreadsheet from reading the name as a formula.
         if not re.fullmatch(r"\w[\w ./-]*", name) or name in self._built_in:
-            raise InputError(
-                f"A metric cannot be named {name!r}. Use a new name, of letters, digits and _ . / -"
-            )
+            raise InputError(f"A metric cannot be named {name!r}. Use a new name, of letters, digits and _ . / -")
         self._metrics[name] = float(value)
 
     def stop(self) -> None:

@@ -54,9 +54,7 @@ class Interrupts:
     def _note(self, number: int, frame: Any) -> None:
         if self._deadline is None:
             self._deadline = time.monotonic() + PATIENCE_SECONDS
-            self._timer = threading.Timer(
-                PATIENCE_SECONDS, signal.pthread_kill, (threading.get_ident(), number)
-            )
+            self._timer = threading.Timer(PATIENCE_SECONDS, signal.pthread_kill, (threading.get_ident(), number))
             self._timer.start()
         elif time.monotonic() >= self._deadline and not self._shielded:
             raise KeyboardInterrupt

@@ -79,9 +79,7 @@ def run_job(job: Job, ranks: Ranks, callbacks: Sequence[Callback] = ()) -> None:
         Loop(trainer, recipe, settings, folder, recorder, ranks, interrupts, callbacks, earlier_seconds).run()
 
 
-def _build_trainer(
-    recipe: Recipe, ranks: Ranks, on_host: int, cleanup: ExitStack
-) -> tuple[Trainer, dict[str, Any]]:
+def _build_trainer(recipe: Recipe, ranks: Ranks, on_host: int, cleanup: ExitStack) -> tuple[Trainer, dict[str, Any]]:
     config = recipe.config
     if config.tensorboard:
         require_extra("tensorboard", "tensorboard")
@@ -124,6 +122,4 @@ def _announce(job: Job, start: dict[str, Any]) -> None:
     for reason in start["fresh_episodes"]:
         say(f"Fresh episodes begin, since {reason}. All else goes on from the checkpoint.")
     if value_at(config.learning_rate, start["step"], config.total_steps) == 0 and job.resuming:
-        say(
-            "The learning rate has fallen to 0, so nothing more is learned. Edit learning_rate in config.json."
-        )
+        say("The learning rate has fallen to 0, so nothing more is learned. Edit learning_rate in config.json.")

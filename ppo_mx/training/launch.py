@@ -41,9 +41,7 @@ def launch(job: Job, callbacks: Sequence[Callback]) -> Path:
     if workers == 1:
         run_job(job, ALONE, callbacks)
     elif callbacks:
-        raise InputError(
-            "Callbacks cannot reach other processes. Set workers to 1, and run your script under mpiexec."
-        )
+        raise InputError("Callbacks cannot reach other processes. Set workers to 1, and run your script under mpiexec.")
     else:
         _start_workers(job, workers)
     return job.folder.path
@@ -98,9 +96,7 @@ def _start_workers(job: Job, workers: int) -> None:
             if status:
                 raise FAULTS[status](message)
             return
-    advice = (
-        f" To go on from the last checkpoint: {job.folder.resume_command}" if job.folder.holds_run else ""
-    )
+    advice = f" To go on from the last checkpoint: {job.folder.resume_command}" if job.folder.holds_run else ""
     raise KeyboardInterrupt(f"Interrupted.{advice}") if interrupted else RunError(f"A worker died.{advice}")
 
 
@@ -110,9 +106,7 @@ def _supervise(command: list[str]) -> bool:
     Signals go straight to the ranks, as the launcher would kill them before they had saved.
     """
     interrupted = False
-    with subprocess.Popen(
-        command, env=child_environment(), stdin=subprocess.DEVNULL, start_new_session=True
-    ) as mpi:
+    with subprocess.Popen(command, env=child_environment(), stdin=subprocess.DEVNULL, start_new_session=True) as mpi:
 
         def forward(number: int, frame: Any) -> None:
             nonlocal interrupted

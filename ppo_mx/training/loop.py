@@ -69,9 +69,7 @@ class Loop:
         is_best = False
         if config.eval_interval and (last or crossed(config.eval_interval, before, step)):
             agent = self.trainer.agent
-            evaluation = evaluate(
-                agent, self.recipe, Stream.PERIODIC_EVALUATION, ranks, self.interrupts.check
-            )
+            evaluation = evaluate(agent, self.recipe, Stream.PERIODIC_EVALUATION, ranks, self.interrupts.check)
             with ranks.together():
                 if self.recorder:
                     is_best = self.recorder.add_evaluation(step, self._wall_seconds(), evaluation)

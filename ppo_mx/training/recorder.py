@@ -12,9 +12,7 @@ from ppo_mx.training.progress import ProgressReport
 
 
 class Recorder:
-    def __init__(
-        self, folder: RunFolder, config: Config, settings: dict[str, Any], step: int, quiet: bool
-    ) -> None:
+    def __init__(self, folder: RunFolder, config: Config, settings: dict[str, Any], step: int, quiet: bool) -> None:
         """Take the folder back to `step`, so that no row will repeat."""
         self._folder = folder
         self._keep_checkpoints = config.keep_checkpoints
@@ -52,9 +50,7 @@ class Recorder:
         for table in self._folder.tables:
             table.sync()  # A checkpoint must not outlive the rows that lead up to it.
         self._folder.checkpoints.save(step, files)
-        self._folder.checkpoints.prune(
-            self._keep_checkpoints, next(iter(self._folder.steps_by_score()), None)
-        )
+        self._folder.checkpoints.prune(self._keep_checkpoints, next(iter(self._folder.steps_by_score()), None))
 
     def close(self) -> None:
         self._progress.close()

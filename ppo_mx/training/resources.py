@@ -53,9 +53,7 @@ def refuse_oversized_rollout(config: Config, observations: ObservationCodec, sha
     samples = math.prod(getattr(config, name) for name in names)
     # Vectors are also held normalised, with float64 intermediates. Whole episodes are compacted once.
     copies = (1 if observations.is_picture else 6) + bool(config.paths)
-    sample_bytes = (
-        math.prod(observations.shape) * observations.dtype.itemsize * copies + SAMPLE_OVERHEAD_BYTES
-    )
+    sample_bytes = math.prod(observations.shape) * observations.dtype.itemsize * copies + SAMPLE_OVERHEAD_BYTES
     needed, free = samples * sample_bytes * share_on_host, psutil.virtual_memory().available
     if needed > free:
         factors = " x ".join(f"{name} {getattr(config, name):,}" for name in names)

@@ -24,9 +24,7 @@ class Tally:
     def add(self, rollout: Rollout, ranks: Ranks) -> list[dict[str, Any]]:
         """Count a rollout, and return a row for each episode that ended in it."""
         per_rank = ranks.gather(rollout.valid.sum(axis=1).tolist())
-        steps = (
-            self.step + np.cumsum([sum(row) for row in itertools.zip_longest(*per_rank, fillvalue=0)])
-        ).tolist()
+        steps = (self.step + np.cumsum([sum(row) for row in itertools.zip_longest(*per_rank, fillvalue=0)])).tolist()
         episodes = sorted(ranks.concatenate(rollout.episodes))
         self.step = steps[-1]
         self._episodes += len(episodes)

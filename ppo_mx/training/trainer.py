@@ -29,9 +29,7 @@ def env_count(config: Config) -> int:
 
 def plan_envs(config: Config, ranks: Ranks = ALONE, threads: int = 1) -> EnvPlan:
     if env_count(config) < ranks.count:
-        raise InputError(
-            f"{ranks.count} workers cannot share {env_count(config)} envs. Raise num_envs or paths."
-        )
+        raise InputError(f"{ranks.count} workers cannot share {env_count(config)} envs. Raise num_envs or paths.")
     max_steps = config.max_path_length if config.paths else None
     return EnvPlan(ranks.share(env_count(config)), config.seed, seeds.Stream.TRAINING, max_steps, threads)
 
@@ -57,9 +55,7 @@ class Trainer:
         self.agent.model.initialize(seeds.integer_seed(self.config.seed, seeds.Stream.WEIGHTS))
         self._collector.start()
 
-    def iterate(
-        self, check: Callable[[], None] = lambda: None
-    ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    def iterate(self, check: Callable[[], None] = lambda: None) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The iteration's metrics and finished episodes. `check` is called often, and may raise to abandon it."""
         agent, config, ranks, first_step = self.agent, self.config, self._ranks, self.tally.step
         rng = seeds.generator(config.seed, seeds.Stream.TRAINING, first_step, ranks.index)
@@ -131,14 +127,10 @@ class Trainer:
     def restore(self, state: dict[str, Any]) -> list[str]:
         """From a state whose "envs" are those of all ranks. Return why any episodes began afresh."""
         if len(state["envs"]) != env_count(self.config):
-            raise InputError(
-                f"num_envs cannot change on resume: the checkpoint has {len(state['envs'])} envs."
-            )
+            raise InputError(f"num_envs cannot change on resume: the checkpoint has {len(state['envs'])} envs.")
         self.tally.restore(state["tally"])
         self._learner.adam.restore(state["adam"])
         envs = [state["envs"][index] for index in self._collector.envs.indices]
         reasons = self._collector.restore(envs)
-        self._running_returns[:] = [
-            0 if why else env["running_return"] for env, why in zip(envs, reasons, strict=True)
-        ]
+        self._running_returns[:] = [0 if why else env["running_return"] for env, why in zip(envs, reasons, strict=True)]
         return [reason for reason in reasons if reason]

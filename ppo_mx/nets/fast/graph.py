@@ -56,9 +56,7 @@ class Graph:
             return [[position[node], output, 0] for node, output in edges]
 
         data = {
-            "nodes": [
-                {"op": n.op, "name": n.name, "attrs": n.attrs, "inputs": listed(n.inputs)} for n in position
-            ],
+            "nodes": [{"op": n.op, "name": n.name, "attrs": n.attrs, "inputs": listed(n.inputs)} for n in position],
             "arg_nodes": [index for node, index in position.items() if node.op == "null"],
             "heads": listed(self.outputs),
             "attrs": self._attrs,

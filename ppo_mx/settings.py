@@ -67,10 +67,12 @@ Scheduled = Annotated[Schedule | float, PlainValidator(functools.partial(_read_s
 ScheduledFraction = Annotated[Schedule | float, PlainValidator(functools.partial(_read_schedule, Fraction))]
 
 
-@functools.cache
-def setting_kinds(config_class: type) -> dict[str, Any]:
+def _setting_kinds(config_class: type) -> dict[str, Any]:
     hints = typing.get_type_hints(config_class, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(config_class)}
+
+
+setting_kinds: Callable[[type], dict[str, Any]] = functools.cache(_setting_kinds)
 
 
 def read_setting(name: str, kind: Any, value: Any) -> Any:

@@ -8,6 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import EngFormatter
 
 from experiments.analysis.curves import Curve, read_curves, unknown_metric
@@ -25,7 +26,7 @@ def plot(groups: Mapping[str, Sequence[RunFolder]], metric: str, against: str, p
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):  # A $ in a label is text.
         figure = Figure(figsize=(7, 4))
         axes = figure.subplots()
-        axes.set_prop_cycle(matplotlib.cycler(linestyle=LINE_STYLES) * matplotlib.rcParams["axes.prop_cycle"])
+        axes.set_prop_cycle(cycler(linestyle=LINE_STYLES) * matplotlib.rcParams["axes.prop_cycle"])
         for label, members in curves.items():
             draw(axes, members, textwrap.fill(f"{label} (seeds: {len(members)})", 90))
         axes.set(xlabel="steps" if against == "steps" else "wall time, minutes", ylabel=metric)

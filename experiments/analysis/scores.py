@@ -1,14 +1,15 @@
 """The table with which a sweep ends."""
 
 import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from experiments.analysis.statistics import interquartile_mean, interval
 
-STATISTICS = {"mean": np.mean, "iqm": interquartile_mean}
+STATISTICS: dict[str, Callable[..., Any]] = {"mean": np.mean, "iqm": interquartile_mean}
 
 
 def summarize(scores: Sequence[float]) -> dict[str, float | None]:

@@ -42,7 +42,7 @@ class Collector:
     def collect(self, decide: Decide, first_step: int) -> Rollout:
         """The rollout's observations are valid until the next call."""
         env_count = len(self._observations)
-        remaining = list(self._quotas or [math.inf] * env_count)
+        remaining: list[float] = list(self._quotas) if self._quotas else [math.inf] * env_count
         active = list(range(env_count))
         decisions: list[Decision] = []
         rows: list[tuple[int, int, float, bool, bool, int]] = []

@@ -43,9 +43,10 @@ def _make_registered(env_id: str, render_mode: str | None) -> gym.Env[Any, Any]:
         import ale_py  # noqa: F401  (registers the Atari ids)
 
         name = next((known for known in gym.registry if known.lower() == name.lower()), name)
+    options: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
     try:
         # The checker's warnings would only repeat the faults that we report.
-        return gym.make(name, disable_env_checker=True, **({"render_mode": render_mode} if render_mode else {}))
+        return gym.make(name, disable_env_checker=True, **options)
     except gym.error.DependencyNotInstalled:
         raise
     except gym.error.Error as error:

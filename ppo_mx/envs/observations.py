@@ -40,7 +40,7 @@ class ObservationCodec:
         if force_picture and not (isinstance(space, spaces.Box) and len(raw_shape) in (2, 3)):
             raise InputError(f"network conv needs pictures, but the observation space is {space}.")
         self.is_picture = force_picture or _looks_like_picture(space)
-        self.channels_last = self.is_picture and len(raw_shape) == 3 and raw_shape[2] < raw_shape[0]
+        self.channels_last = self.is_picture and len(raw_shape) == 3 and raw_shape[2] < min(raw_shape[:2])
         self.dtype = np.dtype(np.uint8 if self.is_picture and space.dtype == np.uint8 else np.float32)
         self.shape: tuple[int, ...]
         if self.channels_last:

@@ -18,7 +18,7 @@ TRAINING = "training.safetensors"
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._partial = folder / ".partial"
+        self.partial = folder / ".partial"
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:010d}"
@@ -31,25 +31,25 @@ class Checkpoints:
         """The checkpoint appears whole, by one rename, or not at all."""
         if self.path(step).exists():
             return
-        shutil.rmtree(self._partial, ignore_errors=True)
+        shutil.rmtree(self.partial, ignore_errors=True)
         with writing(self.path(step)):
             try:
-                self._partial.mkdir(parents=True)
+                self.partial.mkdir(parents=True)
                 for name, tree in files.items():
-                    (self._partial / name).write_bytes(archive.to_bytes(tree))
-                    sync(self._partial / name)
-                sync(self._partial)
-                self._partial.rename(self.path(step))
+                    (self.partial / name).write_bytes(archive.to_bytes(tree))
+                    sync(self.partial / name)
+                sync(self.partial)
+                self.partial.rename(self.path(step))
                 sync(self.folder)
             finally:
-                shutil.rmtree(self._partial, ignore_errors=True)
+                shutil.rmtree(self.partial, ignore_errors=True)
 
     def prune(self, keep_latest: int, best: int | None) -> None:
         for step in self.steps()[:-keep_latest]:
             if step != best:
                 with writing(self.folder):
                     # Renamed first, so that a kill never leaves half a checkpoint under a real name.
-                    shutil.rmtree(self.path(step).rename(self._partial))
+                    shutil.rmtree(self.path(step).rename(self.partial))
 
     def read_first_whole(self, steps: list[int], names: tuple[str, ...]) -> list[dict[str, Any]]:
         """The named files of the first of `steps` in which all of them are undamaged."""

@@ -36,10 +36,8 @@ def _commit(folder: Path) -> str | None:
 
 
 def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in sorted(PACKAGES):
-        versions |= {package: found.version for found in metadata.distributions(name=package)}
-    return versions
+    installed = {name: found.version for name in sorted(PACKAGES) for found in metadata.distributions(name=name)}
+    return {"python": platform.python_version(), **installed}
 
 
 def hardware() -> dict[str, Any]:

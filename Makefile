@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: cartpole breakout test lint
+
+cartpole: .venv/.plain
+	$(BIN)/ppo-mx train cartpole $(FLAGS)
+
+breakout: .venv/.mpi
+	$(BIN)/ppo-mx train breakout $(FLAGS)
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(FLAGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.plain: setup.py
+	@$(PYTHON) -c 'import sys; (3, 10) <= sys.version_info < (3, 13) or sys.exit("ppo_mx needs Python 3.10 to 3.12, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.mpi .venv/.dev: .venv/.%: .venv/.plain
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,65 @@
+import os
+import sys
+from typing import NamedTuple
+
+import pytest
+
+# Tests run side by side, and threads that wait for each other would spin on shared cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+pytest.register_assert_rewrite("helpers")
+
+import ppo_mx  # noqa: E402
+from experiments.cli import main  # noqa: E402
+from helpers import VECTORS, tiny  # noqa: E402
+from toy_envs import Configurable  # noqa: E402
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture
+def cli(capsys):
+    """ppo-mx in this process."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+            status = 0
+        except SystemExit as ending:
+            status = ending.code or 0
+        return Outcome(status, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Train a tiny run, by default on CartPole."""
+
+    def call(name="run", callbacks=(), **settings):
+        return ppo_mx.train(tiny(**settings), tmp_path / name, callbacks=callbacks, quiet=True)
+
+    return call
+
+
+@pytest.fixture
+def train_on(train, monkeypatch):
+    """Train one iteration on random observations, in the given spaces."""
+
+    def call(observations=VECTORS, actions=Configurable.action_space, **settings):
+        monkeypatch.setattr(Configurable, "observation_space", observations)
+        monkeypatch.setattr(Configurable, "action_space", actions)
+        return train(env_factory=Configurable, total_steps=32, **settings)
+
+    return call

@@ -1,0 +1,48 @@
+"""Run under mpiexec by test_mpi.py. An assertion that fails aborts the job."""
+
+import dataclasses
+
+import numpy as np
+from numpy.testing import assert_allclose
+
+import ppo_mx
+from helpers import SCHEDULED, flatten, new_agent, random_batch, tiny
+from ppo_mx.data.baseline import FittedBaseline
+from ppo_mx.data.normalization import RunningMoments
+from ppo_mx.nets.learner import Learner
+from ppo_mx.ranks import ALONE, Ranks
+from ppo_mx.training.trainer import Trainer
+
+ranks = Ranks.of_mpi_job()
+
+
+def results(group, rows, **settings):
+    agent = new_agent(tiny(epochs=3, num_minibatches=1, **settings))
+    batch = random_batch(agent, 20)
+    batch = type(batch)(*(array[rows] for array in dataclasses.astuple(batch)))
+    learner = Learner(agent.model, agent.config, ranks=group)
+    metrics = learner.update(batch, SCHEDULED, np.random.default_rng(0))
+    moments, baseline = RunningMoments((3,)), FittedBaseline(3, 1.0)
+    moments.update(batch.observations, group)
+    baseline.fit(batch.observations, np.arange(20)[rows], batch.value_targets, group)
+    arrays = flatten(agent.model.state()), flatten(learner.adam.state()["means"]), moments.variance
+    return np.concatenate([*arrays, baseline.coefficients, list(metrics.values())])
+
+
+for boundary in (13, 20):  # Unequal shares, and an empty one.
+    own = slice(boundary) if ranks.is_leader else slice(boundary, 20)
+    for settings in ({}, {"standardize_advantages": "rollout"}, {"target_kl": 1e-7}):
+        assert_allclose(results(ranks, own, **settings), results(ALONE, slice(20), **settings), atol=1e-5)
+
+iterate = Trainer.iterate
+
+
+def iterate_and_compare(trainer, check):
+    result = iterate(trainer, check)
+    assert len(set(ranks.gather(flatten(trainer.agent.model.state()).tobytes()))) == 1
+    return result
+
+
+Trainer.iterate = iterate_and_compare
+config = tiny(num_envs=3, paths=5, total_steps=10_000, eval_interval=10_000, eval_episodes=1)
+ppo_mx.train(config, "run", callbacks=[lambda iteration: iteration.step > 300 and iteration.stop()])

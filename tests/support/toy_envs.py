@@ -1,0 +1,157 @@
+"""Small envs whose values and best actions are known. Each is registered as toy_envs:<Class>-v0."""
+
+import os
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Toy(gym.Env):
+    """A subclass gives `observe` and `pay`. An episode terminates after `length` steps."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float32)
+    action_space = spaces.Discrete(2)
+    length = 1
+
+    def __init_subclass__(cls):
+        gym.registry.pop(f"{cls.__name__}-v0", None)
+        gym.register(f"{cls.__name__}-v0", entry_point=cls)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.cue = 0, int(self.np_random.integers(2))
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), f"{action!r} is not in {self.action_space}"
+        reward = self.pay(action)
+        self.time += 1
+        return self.observe(), reward, self.time == self.length, False, {}
+
+    def observe(self):
+        return np.array([self.time], np.float32)
+
+    def pay(self, action):
+        return 1.0
+
+
+class Counter(Toy):
+    length = 4
+
+
+class Chain(Toy):
+    length = 3
+
+
+class Endless(Toy):
+    length = None
+
+
+class ReusedArray(Counter):
+    def __init__(self):
+        self.array = np.zeros(1, np.float32)
+
+    def observe(self):
+        self.array[0] = self.time
+        return self.array
+
+
+class ShortOrLong(Toy):
+    @property
+    def length(self):
+        return 20 if self.cue else 1
+
+
+class Cue(Toy):
+    """Pays 1 for repeating the cue."""
+
+    def observe(self):
+        return np.array([self.cue], np.float32)
+
+    def pay(self, action):
+        return float(action == self.cue)
+
+
+class FarCue(Cue):
+    """In awkward units."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float64)
+
+    def observe(self):
+        return np.array([1000.0 + self.cue])
+
+    def pay(self, action):
+        return 500 * super().pay(action)
+
+
+class Patience(Toy):
+    """Action 0 pays 0.3 now. Action 1 pays 1 a step later."""
+
+    length = 2
+
+    def pay(self, action):
+        if self.time == 0:
+            self.waited = action == 1
+            return 0.0 if self.waited else 0.3
+        return float(self.waited)
+
+
+class Offset(Toy):
+    observation_space = spaces.Discrete(3, start=-1)
+    action_space = spaces.Discrete(3, start=-1)
+
+    def observe(self):
+        self.shown = int(self.np_random.integers(-1, 2))
+        return self.shown
+
+    def pay(self, action):
+        return float(action == -self.shown)
+
+
+class Target(Toy):
+    """The best action is 3 + cue, within bounds of 2 and 6."""
+
+    action_space = spaces.Box(2, 6, (1,), np.float32)
+    observe = Cue.observe
+
+    def pay(self, action):
+        return -(float(action[0] - 3 - self.cue) ** 2)
+
+
+class Faulty(Counter):
+    """Its 40th step goes wrong in the way that the variable FAULT names."""
+
+    steps = 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.steps += 1
+        fault = os.environ.get("FAULT") if self.steps == 40 else None
+        if fault == "raise":
+            raise KeyError("the lab is on fire")
+        if fault == "exit":
+            os._exit(7)
+        if fault == "hang":
+            Path(os.environ["HANG_MARKER"]).touch()
+            time.sleep(600)
+        if fault == "observation":
+            observation = observation + np.inf
+        return observation, np.nan if fault == "reward" else reward, *rest
+
+
+class Unseeded(Endless):
+    def observe(self):
+        return np.random.default_rng().random(1, np.float32)
+
+
+class Configurable(Toy):
+    """Random observations, in the spaces that a test puts on the class."""
+
+    length = 5
+
+    def observe(self):
+        self.observation_space.seed(int(self.np_random.integers(1000)))
+        return self.observation_space.sample()

@@ -1,0 +1,98 @@
+import shlex
+import sys
+
+import pytest
+
+from experiments.cli import COMMANDS
+from experiments.presets import preset_names
+from helpers import ROOT, TINY_FLAGS, run_process, saved_steps
+from ppo_mx import extras
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("", "Name a command"),
+        ("trian", "Did you mean train?"),
+        ("train", "Name a preset"),
+        ("train cartpol", "Did you mean cartpole?"),
+        ("train gone.py", "no file gone.py"),
+        ("train cartpole --learnig-rate 1", "Did you mean --learning-rate?"),
+        ("train cartpole --gamma 2", "--gamma"),
+        ("train cartpole --total-steps many", "--total-steps"),
+        ("train cartpole --epsilon-rule best", "--epsilon-rule"),
+        ("train cartpole --num-minibatches 999", "only 256 samples"),
+        ("train cartpole --env CartPol-v1", "CartPole"),
+        ("train cartpole --env nowhere:Env-v0", "module nowhere"),
+        ("train cartpole --env Pendulum-v1", "epsilon is for discrete actions"),
+        ("train cartpole --device gpu", "CUDA build"),
+        ("train cartpole --watch", "needs a display"),
+        ("train breakout --horizon 1e9", "num_envs 16 x horizon 1,000,000,000"),
+        ("train atari --env Brekout", "Did you mean Breakout?"),
+        ("train atari --env combat", "two players"),
+        ("train atari --frame-stack 0", "--frame-stack"),
+        ("train atari --crop 50,50,0,0", "leaves nothing"),
+        ("resume gone", "gone is not a run folder"),
+        ("evaluate .", "no config.json"),
+        ("record gone --output a.mp4", "does not exist"),
+        ("record gone --output a.avi", ".mp4 or .gif"),
+        ("export gone --output a.onnx", "does not exist"),
+        ("plot gone --output a.png", "does not exist"),
+        ("sweep cartpole --grid gama 0.9 0.99", "Did you mean gamma?"),
+        ("sweep cartpole --grid gamma 0.9,0.99", "with spaces between them"),
+        ("sweep cartpole --seeds x", "--seeds takes"),
+        ("sweep cartpole --env Nothing-v0", "Nothing-v0"),
+    ],
+)
+def test_wrong_input_is_refused_before_any_work(cli, tmp_path, monkeypatch, command, message):
+    for variable in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
+        monkeypatch.delenv(variable, raising=False)
+    outcome = cli(*shlex.split(command))
+    assert (outcome.status, outcome.out) == (2, "")
+    assert message in outcome.err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("command", "extra"),
+    [
+        ("train cartpole --tensorboard", "tensorboard"),
+        ("train cartpole --workers 2", "mpi"),
+        ("record run --output a.gif", "video"),
+        ("export run --output a.onnx", "onnx"),
+        ("plot run --output a.png", "plot"),
+        ("sweep cartpole", "plot"),
+    ],
+)
+def test_a_missing_extra_is_named(cli, tmp_path, monkeypatch, command, extra):
+    monkeypatch.setitem(extras.MODULES, extra, ["not_installed"])
+    outcome = cli(*command.split())
+    assert outcome.status == 2
+    assert f"pip install '.[{extra}]'" in outcome.err
+    assert not list(tmp_path.iterdir())
+
+
+def test_atari_trains_without_the_mpi_extra(cli, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setitem(extras.MODULES, "mpi", ["not_installed"])
+    assert "workers 1" in cli("train", "breakout", *TINY_FLAGS, "--total-steps=32").err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help(cli, command):
+    outcome = cli(command, "--help")
+    assert outcome.status == 0
+    assert f"ppo-mx {command}" in outcome.out
+
+
+def test_every_preset_is_listed(cli):
+    assert [line.split()[0] for line in cli("presets").out.splitlines()] == preset_names()
+
+
+@pytest.mark.parametrize("script", [[ROOT / "experiments/pendulum.py"], ["-m", "experiments.cartpole"]], ids=str)
+def test_a_script_prints_its_new_folder(script):
+    result = run_process(sys.executable, *script, *TINY_FLAGS)
+    assert result.stdout.startswith("runs/")
+    assert saved_steps(result.stdout.strip()) == [128]
+    assert "step 32/128" in result.stderr
+    assert "\x1b" not in result.stderr

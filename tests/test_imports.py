@@ -1,0 +1,36 @@
+"""Imports go one way."""
+
+import re
+import sys
+
+import pytest
+
+from helpers import ROOT, run_process
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("ppo_mx", "atari|experiments|benchmarks"),
+        ("atari", r"experiments|mxnet|ppo_mx\.nets"),
+        ("experiments", "benchmarks|mxnet"),
+        ("ppo_mx/data", r"gymnasium|ppo_mx\.(envs|nets|storage|training)"),
+        ("ppo_mx/envs", r"ppo_mx\.(agent|nets|storage|training)"),
+        ("ppo_mx/nets", r"ppo_mx\.(agent|storage|training)"),
+        ("ppo_mx/storage", r"ppo_mx\.(agent|envs|nets|training)"),
+    ],
+)
+def test_layers(folder, forbidden):
+    pattern = re.compile(rf"^\s*(from|import) ({forbidden})\b", re.MULTILINE)
+    assert [file for file in (ROOT / folder).rglob("*.py") if pattern.search(file.read_text())] == []
+
+
+def test_help_plots_and_env_workers_do_not_load_mxnet():
+    program = (
+        "import atexit, sys, experiments.cli, experiments.analysis.figure, ppo_mx.envs.workers;"
+        "atexit.register(lambda: print('mxnet' in sys.modules));"
+        "experiments.cli.main(['train', 'breakout', '--help'])"
+    )
+    output = run_process(sys.executable, "-c", program).stdout
+    assert "--frame-stack" in output
+    assert output.endswith("False\n")

@@ -1,0 +1,60 @@
+import json
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+import ppo_mx
+from helpers import (
+    ROOT,
+    TINY_FLAGS,
+    assert_same_run,
+    column,
+    is_gone,
+    run_process,
+    saved_steps,
+    started,
+    toy,
+    wait_until,
+)
+
+GFORKER = Path(sys.executable).with_name("mpiexec.gforker")
+
+
+def test_two_ranks_match_one_process_and_each_other():
+    script = ROOT / "tests/support/on_two_ranks.py"
+    result = run_process(GFORKER, "-n", 2, sys.executable, "-m", "mpi4py", script)
+    assert result.returncode == 0, result.stderr
+    assert 300 < saved_steps("run")[-1] == sum(column("run", "length", "episodes")) < 1000
+
+
+def test_resume_is_exact(train):
+    settings = {"env": "Pendulum-v1", "num_envs": 3, "normalize_observations": True, "scale_rewards": True}
+    calm = train("calm", workers=2, total_steps=144, **settings)
+    assert_same_run(calm, ppo_mx.resume(train(workers=2, total_steps=48, **settings), total_steps=144))
+    assert json.loads((calm / "run.json").read_text())["starts"][0]["workers"] == 2
+
+
+def test_a_fault_in_one_rank_is_told_once(cli, monkeypatch):
+    monkeypatch.setenv("FAULT", "raise")
+    outcome = cli("train", "discrete", *TINY_FLAGS, "--env", toy("Faulty"), "--workers=2", "--run-dir=run")
+    assert (outcome.status, outcome.err.count("KeyError: 'the lab is on fire'")) == (1, 1)
+    assert saved_steps("run")[-1] == 64
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status"),
+    [("command", signal.SIGINT, 130), ("rank", signal.SIGKILL, 1), ("command", signal.SIGKILL, -9)],
+)
+def test_the_job_ends_whole_and_listens_on_no_socket(tmp_path, victim, number, status):
+    with started("train", "discrete", *TINY_FLAGS, "--total-steps=1e9", "--workers=2", "--run-dir=run") as process:
+        wait_until(lambda: column("run", "step"))
+        family = process.children(recursive=True)
+        assert not [link for member in family for link in member.net_connections("all") if link.status == "LISTEN"]
+        (process if victim == "command" else family[-1]).send_signal(number)
+        errors = process.communicate(timeout=60)[1]
+        assert process.returncode == status
+        assert status < 0 or "ppo-mx resume run" in errors
+        wait_until(lambda: all(map(is_gone, family)))
+    assert ppo_mx.load("run").step == saved_steps("run")[-1]

@@ -50,7 +50,7 @@ def test_normalisation_is_saved_and_frozen(train):
 
 
 def test_the_best_checkpoint_is_kept_beside_the_latest(train):
-    run = train(total_steps=640, eval_interval=1, keep_checkpoints=1, eval_deterministic=False, learning_rate=0)
+    run = train(total_steps=640, eval_interval=1, keep_checkpoints=1, eval_deterministic=False, learning_rate=0.3)
     _, best = max(zip(*(column(run, name, "evaluations") for name in ("mean_return", "step")), strict=True))
     assert saved_steps(run) == [best, 640]
     assert (ppo_mx.load(run, checkpoint="best").step, ppo_mx.load(run).step) == (best, 640)

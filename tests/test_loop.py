@@ -1,14 +1,10 @@
 import json
-import os
-import pty
-import subprocess
-from contextlib import suppress
+import sys
 
 import numpy as np
 import pytest
 
 import ppo_mx
-from experiments.cli import PPO_MX
 from helpers import TINY_FLAGS, assert_same_run, column, saved_steps, toy, weights
 from ppo_mx import Schedule
 
@@ -81,14 +77,9 @@ def test_a_target_return_ends_the_run_for_good(train):
     assert saved_steps(ppo_mx.resume(run)) == [64]  # The first iteration has only 8 episodes.
 
 
-def test_a_terminal_gets_a_bar():
-    reader, terminal = pty.openpty()
-    command = [*PPO_MX, "train", "cartpole", *TINY_FLAGS]
-    with subprocess.Popen(command, stderr=terminal, env={**os.environ, "TERM": "xterm", "COLUMNS": "100"}):
-        os.close(terminal)
-        shown = b""
-        with suppress(OSError):  # Linux reports a closed terminal as an error.
-            while chunk := os.read(reader, 4096):
-                shown += chunk
-    os.close(reader)
-    assert all(part in shown for part in (b"\x1b[", b"step 128/128", b"return", b"left"))
+def test_a_terminal_gets_a_bar(cli, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    shown = cli("train", "cartpole", *TINY_FLAGS).err
+    assert all(part in shown for part in ("\x1b[", "step 128/128", "return", "left"))

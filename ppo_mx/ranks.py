@@ -7,10 +7,16 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 
 from ppo_mx.errors import InputError, RunError
 
 T = TypeVar("T")
+
+# MPICH's default launcher listens on every network interface. This one only forks.
+LOCAL_LAUNCHER = "mpiexec.gforker"
+# Each rank would listen too, through whichever of its two transports MPICH picks.
+SHARED_MEMORY_ONLY = {"UCX_TLS": "self,sm", "FI_PROVIDER": "shm"}
 
 
 def launched_by_mpi() -> bool:
@@ -33,6 +39,8 @@ class Ranks:
 
     @classmethod
     def of_mpi_job(cls) -> "Ranks":
+        if any(process.name() == LOCAL_LAUNCHER for process in psutil.Process().parents()):
+            os.environ.update(SHARED_MEMORY_ONLY)
         from mpi4py import MPI
 
         return cls(MPI.COMM_WORLD)

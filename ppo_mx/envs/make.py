@@ -49,6 +49,10 @@ def _make_registered(env_id: str, render_mode: str | None) -> gym.Env[Any, Any]:
         return gym.make(name, disable_env_checker=True, **options)
     except gym.error.DependencyNotInstalled:
         raise
+    except TypeError as error:
+        if render_mode and "render_mode" in str(error):
+            raise InputError(f"env {env_id!r} does not render: {error}") from None
+        raise
     except gym.error.Error as error:
         raise InputError(f"env {env_id!r} cannot be made: {error}") from None
 

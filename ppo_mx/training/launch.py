@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,7 +22,7 @@ import psutil
 from ppo_mx.config import Config
 from ppo_mx.errors import InputError, RunError, exit_status
 from ppo_mx.extras import install_hint, missing_modules, require_extra
-from ppo_mx.ranks import ALONE, Ranks, launched_by_mpi
+from ppo_mx.ranks import ALONE, LOCAL_LAUNCHER, Ranks, launched_by_mpi
 from ppo_mx.recipe import Recipe
 from ppo_mx.runtime import child_environment, core_count
 from ppo_mx.storage.folder import RunFolder
@@ -48,8 +49,7 @@ def launch(job: Job, callbacks: Sequence[Callback]) -> Path:
 
 
 def _find_launcher() -> str | None:
-    # MPICH's default launcher listens on every network interface. This one only forks.
-    return shutil.which("mpiexec.gforker", path=f"{sysconfig.get_path('scripts')}:{os.environ.get('PATH', '')}")
+    return shutil.which(LOCAL_LAUNCHER, path=f"{sysconfig.get_path('scripts')}:{os.environ.get('PATH', '')}")
 
 
 def _affordable_workers(config: Config) -> int:
@@ -76,7 +76,7 @@ def _start_workers(job: Job, workers: int) -> None:
     require_extra("mpi", "workers above 1")
     launcher = _find_launcher()
     if launcher is None:
-        raise InputError(f"workers above 1 needs MPICH's mpiexec.gforker. {install_hint('mpi')}")
+        raise InputError(f"workers above 1 needs MPICH's {LOCAL_LAUNCHER}. {install_hint('mpi')}")
     probe_spaces(job.recipe)  # It fails early on a wrong env, and imports the user's modules.
     recipe = job.recipe if job.resuming else job.recipe.with_local_files()
     order = {
@@ -137,5 +137,7 @@ def serve() -> None:
 
 
 def _die_with(parent: psutil.Process) -> None:
-    parent.wait()
+    with suppress(psutil.NoSuchProcess):
+        while parent.status() != psutil.STATUS_ZOMBIE:  # `wait` would go on until someone reaps it.
+            time.sleep(0.5)
     os._exit(1)

@@ -29,7 +29,7 @@ def results(group, rows, **settings):
     return np.concatenate([*arrays, baseline.coefficients, list(metrics.values())])
 
 
-for boundary in (13, 20):  # Unequal shares, and an empty one.
+for boundary in (13, 19):
     own = slice(boundary) if ranks.is_leader else slice(boundary, 20)
     for settings in ({}, {"standardize_advantages": "rollout"}, {"target_kl": 1e-7}):
         assert_allclose(results(ranks, own, **settings), results(ALONE, slice(20), **settings), atol=1e-5)
@@ -44,5 +44,6 @@ def iterate_and_compare(trainer, check):
 
 
 Trainer.iterate = iterate_and_compare
-config = tiny(num_envs=3, paths=5, total_steps=10_000, eval_interval=10_000, eval_episodes=1)
+# With minibatches of one sample, the rank that has fewer gets empty ones.
+config = tiny(num_envs=3, paths=5, minibatch_size=1, total_steps=10_000, eval_interval=10_000, eval_episodes=1)
 ppo_mx.train(config, "run", callbacks=[lambda iteration: iteration.step > 300 and iteration.stop()])

@@ -18,6 +18,7 @@ from ppo_mx.storage.provenance import hardware
 
 # torch goes first, so that the peer does not pull in another build.
 PEER_PACKAGES = (["torch==2.13.0"], ["stable-baselines3==2.9.2", "gymnasium[atari]", "opencv-python-headless"])
+HALF_THE_CORES = max(core_count() // 2, 1)
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ WORKS = (
             Variant("one process", ("--workers=1",)),
             Variant(
                 "one process, float32, MXNet's own engine settings",
-                ("--workers=1", "--precision=float32", f"--threads={max(core_count() // 2, 1)}"),
-                {"MXNET_ENGINE_TYPE": "ThreadedEnginePerDevice"},
+                ("--workers=1", "--precision=float32", f"--threads={HALF_THE_CORES}"),
+                {"MXNET_ENGINE_TYPE": "ThreadedEnginePerDevice", "MXNET_OMP_MAX_THREADS": str(HALF_THE_CORES)},
             ),
         ),
     ),
@@ -77,7 +78,7 @@ def install_peer(folder: Path) -> Path:
 
 
 def fastest_peer(python: Path, work: Work) -> Peer:
-    thread_counts = {1, max(core_count() // 2, 1), core_count()}
+    thread_counts = {1, HALF_THE_CORES, core_count()}
     peers = [Peer(python, *choice) for choice in itertools.product(thread_counts, ("DummyVecEnv", "SubprocVecEnv"))]
     return max(peers, key=lambda peer: peer.measure(work.preset, work.steps * 3 // 8).steps_per_second)
 

@@ -1,5 +1,6 @@
 """The agent: a model and the statistics around it. This is all that a saved policy holds."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from ppo_mx.data.normalization import ObservationNormalizer, RewardScaler
 from ppo_mx.data.rollout import Decision
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
+
+Forward = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 class Agent:
@@ -35,10 +38,18 @@ class Agent:
         return self.normalizer(observations) if self.normalizer else observations
 
     def decide(
-        self, observations: np.ndarray, rng: np.random.Generator, epsilon: float = 0.0, greedy: bool = False
+        self,
+        observations: np.ndarray,
+        rng: np.random.Generator,
+        epsilon: float = 0.0,
+        greedy: bool = False,
+        forward: Forward | None = None,
     ) -> Decision:
-        """Act uniformly with chance `epsilon`. Otherwise take the best action if `greedy`, or sample one."""
-        outputs, values = self.model.forward(self.normalize(observations))
+        """Act uniformly with chance `epsilon`. Otherwise take the best action if `greedy`, or sample one.
+
+        `forward` stands in for the model's own float32 pass.
+        """
+        outputs, values = (forward or self.model.forward)(self.normalize(observations))
         if not np.isfinite(outputs).all():
             raise RunError("The network gave a NaN or infinite output.")
         return Decision(self.model.distribution.sample(outputs, rng, epsilon, greedy), outputs, values)

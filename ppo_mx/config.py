@@ -130,7 +130,7 @@ class Config:
     device: Literal["cpu", "gpu"] = "cpu"
     """Where the network runs. The GPU is untested."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The trunk's arithmetic in updates. Auto is bfloat16 for pictures on a CPU that has it."""
+    """The trunk's arithmetic in training. Auto is bfloat16 for pictures on a CPU that has it."""
     threads: Count | None = None
     """Threads of each worker. None means 1 for vectors, and OMP_NUM_THREADS or all cores for pictures."""
     workers: Count | None = 1

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from helpers import FRAMES, SCHEDULED, VECTORS, flatten, new_agent, random_batch, tiny
+from helpers import FRAMES, SCHEDULED, VECTORS, column, flatten, new_agent, random_batch, tiny
 from ppo_mx.nets.engine import mx
 from ppo_mx.nets.fast import program
 from ppo_mx.nets.learner import Learner
@@ -120,6 +120,24 @@ def test_bfloat16_gradients(case):
     assert 1e-5 < error(flatten(found), flatten(expected)) < 0.1
     # Rounding flips a few ReLUs, which weighs more in a single array.
     assert max(error(found[name], expected[name]) for name in found) < 0.25
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("case", CASES)
+def test_bfloat16_outputs_follow_the_weights(case):
+    agent, _, batch = prepare(case, epochs=3)
+    actor = agent.model.inference(bfloat16=True)
+    for _ in range(2):
+        actor.cast_weights()
+        for ours, exact in zip(actor(batch.observations), agent.model.forward(batch.observations), strict=True):
+            assert 1e-5 < error(ours, exact) < 0.03
+        updated(agent, batch)
+
+
+@needs_bfloat16
+def test_a_bfloat16_rollout_is_played_by_the_weights_that_are_updated(train_on):
+    settings = {"precision": "bfloat16", "horizon": 4, "epochs": 1, "learning_rate": 0.01, "log_interval": 1}
+    assert column(train_on(FRAMES, **settings), "approx_kl") == pytest.approx([0] * 4, abs=1e-5)
 
 
 @needs_bfloat16

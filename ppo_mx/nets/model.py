@@ -16,6 +16,7 @@ from ppo_mx.nets.engine import Tensor, mx
 from ppo_mx.nets.fast.buffers import FlatArrays
 from ppo_mx.nets.fast.frames import BlockedTiling, Tiling
 from ppo_mx.nets.fast.graph import Graph
+from ppo_mx.nets.fast.inference import Inference
 from ppo_mx.nets.fast.program import Program
 from ppo_mx.nets.fast.rewrites import OBSERVATIONS, tile_first_convolution, use_bfloat16
 
@@ -85,8 +86,9 @@ class Model:
         learns = {name for name in shapes if self._parameters[name].grad_req != "null"}
         self.trained = FlatArrays({name: shape for name, shape in shapes.items() if name in learns}, context)
         self._frozen = FlatArrays({name: shape for name, shape in shapes.items() if name not in learns}, context)
-        (outputs, values), tiling = self.optimized(bfloat16=False)
-        self._inference = self.program(mx.sym.concat(outputs, values.reshape((-1, 1)), dim=1), tiling)
+        self._weights = {name: part.device for name, part in (self.trained.parts | self._frozen.parts).items()}
+        self.forward = self.inference(bfloat16=False)
+        """Observations to distribution outputs, (B, P), and values, (B,)."""
 
     def optimized(self, bfloat16: bool) -> tuple[Any, Tiling]:
         graph = Graph(self.symbol)
@@ -97,9 +99,12 @@ class Model:
             use_bfloat16(graph, bfloat16_input=isinstance(tiling, BlockedTiling))
         return graph.symbol(), tiling
 
-    def program(self, symbol: Any, tiling: Tiling, gradients: FlatArrays | None = None) -> Program:
-        weights = self.trained.parts | self._frozen.parts
-        return Program(symbol, weights, self.observation_shape, tiling, self.context, gradients)
+    def inference(self, bfloat16: bool) -> Inference:
+        symbol, tiling = self.optimized(bfloat16)
+        return Inference(symbol, self._weights, self.observation_shape, tiling, self.context)
+
+    def program(self, symbol: Any, tiling: Tiling, gradients: FlatArrays) -> Program:
+        return Program(symbol, self._weights, self.observation_shape, tiling, self.context, gradients)
 
     def initialize(self, seed: int) -> None:
         """Draw the weights with Gluon's initialisers: each parameter's own, or else the trunk's."""
@@ -115,13 +120,6 @@ class Model:
                 parameter._finish_deferred_init()
             weights[name] = parameter.data().asnumpy()
         self.restore(weights)
-
-    def forward(self, observations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Distribution outputs, (B, P), and values, (B,)."""
-        step = self._inference.piece_rows
-        pieces = [observations[start : start + step] for start in range(0, len(observations), step)]
-        table = np.concatenate([self._inference.run({OBSERVATIONS: piece}, {})[: len(piece)] for piece in pieces])
-        return table[:, :-1], table[:, -1]
 
     def is_finite(self) -> bool:
         return bool(np.isfinite(self.trained.whole.download()).all())

@@ -43,6 +43,7 @@ class Trainer:
         self.tally = Tally()
         self._ranks = ranks
         self._learner = Learner(agent.model, config, bfloat16, ranks)
+        self._actor = agent.model.inference(bfloat16)
         self._running_returns = np.zeros(len(envs.indices))
         horizon, quotas = config.horizon, None
         if config.paths:
@@ -65,13 +66,14 @@ class Trainer:
             for name, setting in settings.items()
             if setting is not None
         }
+        greedy = config.epsilon_rule == "greedy"
         inference_seconds = 0.0
 
         def decide(observations: np.ndarray) -> Decision:
             nonlocal inference_seconds
             check()
             began = perf_counter()
-            decision = agent.decide(observations, rng, scheduled["epsilon"], config.epsilon_rule == "greedy")
+            decision = agent.decide(observations, rng, scheduled["epsilon"], greedy, self._actor)
             inference_seconds += perf_counter() - began
             return decision
 
@@ -80,6 +82,7 @@ class Trainer:
                 check()
 
         started = perf_counter()
+        self._actor.cast_weights()
         with ranks.together():
             rollout = self._collector.collect(decide, first_step)
         collected = perf_counter()

@@ -24,7 +24,7 @@ def apply(op: str, source: Edge, **attrs: Any) -> Edge:
 
 class Graph:
     def __init__(self, symbol: Any) -> None:
-        data = json.loads(symbol.tojson())
+        data = json.loads(symbol.tojson(remove_amp_cast=False))
         nodes: list[Node] = []
         for entry in data["nodes"]:
             inputs = [(nodes[index], output) for index, output, _ in entry["inputs"]]

@@ -41,7 +41,7 @@ class Program:
     def __init__(
         self,
         symbol: Any,
-        weights: Mapping[str, Buffer],
+        weights: Mapping[str, Any],
         observation_shape: tuple[int, ...],
         tiling: Tiling,
         context: Any,
@@ -63,7 +63,7 @@ class Program:
         shapes |= dict.fromkeys(scalars, (1,))
         inputs = {name: Buffer.zeros(shape, self._context) for name, shape in shapes.items() if name in self._names}
         inputs[OBSERVATIONS] = self._tiling.allocate((capacity, *self._input_shape), self._context)
-        arrays = {name: buffer.device for name, buffer in {**self._weights, **inputs}.items()}
+        arrays = {**self._weights, **{name: buffer.device for name, buffer in inputs.items()}}
         if self._gradients:  # Only the weights get gradient arrays, so none is computed for the frames.
             gradients = {name: part.device for name, part in self._gradients.parts.items()}
         else:

@@ -1,11 +1,13 @@
 """Edits to a traced network that keep its function and make it faster."""
 
 import ast
+import copy
 
 from ppo_mx.nets.fast.frames import Tiling
 from ppo_mx.nets.fast.graph import Edge, Graph, Node, apply
 
 OBSERVATIONS = "observations"
+WEIGHT_PREPARATIONS = {"Reshape", "transpose", "_mul_scalar", "amp_cast"}
 
 
 def _pair(node: Node, attribute: str, default: int) -> tuple[int, ...]:
@@ -83,3 +85,22 @@ def use_bfloat16(graph: Graph, bfloat16_input: bool = False) -> None:
             narrow.add(node)
         node.inputs = [converted(edge, node in narrow) for edge in node.inputs]
     graph.outputs = [converted(edge, False) for edge in graph.outputs]
+
+
+def split_off_weight_casts(graph: Graph) -> tuple[list[str], Graph]:
+    """Replace each cast of a weight by a variable. Return their names, and a graph that computes them.
+
+    On a few frames, casting the weights takes a third of the time, and they stay the same through a rollout.
+    """
+    fixed: set[Node] = set()
+    for node in graph.nodes():
+        is_weight = node.op == "null" and node.name != OBSERVATIONS
+        if is_weight or (node.op in WEIGHT_PREPARATIONS and node.inputs[0][0] in fixed):
+            fixed.add(node)
+    casts = [node for node in graph.nodes() if node in fixed and node.op == "amp_cast"]
+    variables = {node: Node("null", f"cast_weight_{number}") for number, node in enumerate(casts)}
+    for node in graph.nodes():
+        node.inputs = [(variables.get(source, source), output) for source, output in node.inputs]
+    preparation = copy.copy(graph)
+    preparation.outputs = [(node, 0) for node in casts]
+    return [variable.name for variable in variables.values()], preparation

@@ -1,0 +1,36 @@
+"""How time and memory grow with the envs, the horizon and the run's length: python -m benchmarks.growth"""
+
+from benchmarks.measure import measure, print_table
+from experiments.presets import find_recipe
+from ppo_mx.messages import say
+from ppo_mx.storage.provenance import hardware
+
+# The longer Breakout run holds two checkpoint intervals, and the shorter CartPole run is the whole preset.
+ITERATIONS = {"breakout": 20, "cartpole": 390}
+FACTOR = 10
+
+
+def describe(preset: str) -> list[list[str]]:
+    config = find_recipe(preset).config
+    steps = ITERATIONS[preset] * config.num_envs * config.horizon
+    cases = {
+        "as it is": (steps, []),
+        f"{FACTOR}x the envs": (2 * steps, [f"--num-envs={FACTOR * config.num_envs}"]),
+        f"{FACTOR}x the horizon": (2 * steps, [f"--horizon={FACTOR * config.horizon}"]),
+        f"{FACTOR}x the steps": (FACTOR * steps, []),
+    }
+    rows = []
+    for name, (total_steps, flags) in cases.items():
+        say(f"{preset}, {name}")
+        run = measure(preset, total_steps, flags)
+        figures = f"{1e6 / run.steps_per_second:,.0f}", f"{run.peak_megabytes:,.0f}", f"{run.phase_shares['rest']:.1%}"
+        rows.append([f"`{preset}`, {name}", f"{total_steps:,}", *figures])
+    return rows
+
+
+if __name__ == "__main__":
+    print(f"{hardware()}\n")
+    print_table(
+        ["Run", "Steps", "Microseconds a step", "Peak MB", "Logs, checkpoints and the rest"],
+        [row for preset in ITERATIONS for row in describe(preset)],
+    )

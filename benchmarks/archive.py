@@ -1,0 +1,32 @@
+"""Cut a run down to what the repository keeps of it: python -m benchmarks.archive RUN TARGET"""
+
+import math
+import shutil
+from pathlib import Path
+
+import tyro
+
+from ppo_mx.storage.checkpoints import POLICY
+from ppo_mx.storage.folder import CONFIG, RunFolder
+
+CURVE_POINTS = 100
+
+
+def main(run: Path, target: Path, /, weights: bool = False) -> None:
+    """Keep the config, the history, the scores and thinned metrics, and with --weights the last policy."""
+    source, kept = RunFolder(run), RunFolder(target)
+    source.read_settings()
+    target.mkdir(parents=True)
+    for file in (run / CONFIG, run / "run.json", source.evaluations.path, *run.glob("score*.json")):
+        shutil.copy(file, target)
+    header, *rows = source.metrics.path.read_text().splitlines(keepends=True)
+    thinned = rows[:: -math.ceil(len(rows) / CURVE_POINTS)][::-1]  # Counted from the end, so the last row stays.
+    kept.metrics.path.write_text("".join([header, *thinned]))
+    if weights:
+        step = source.checkpoints.steps()[-1]
+        kept.checkpoints.path(step).mkdir(parents=True)
+        shutil.copy(source.checkpoints.path(step) / POLICY, kept.checkpoints.path(step))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -23,7 +23,7 @@ def runs(tmp_path):
 def test_seeds_form_one_curve_and_the_legend_stays_text(cli, runs):
     assert cli("plot", runs, "--against=time", "--output=plot.svg").status == 0
     texts = set(ElementTree.parse("plot.svg").getroot().itertext())
-    assert {"env=$x$<b> (seeds: 2)", "env=Other (seeds: 1)", "wall time, minutes"} <= texts
+    assert {"env=$x$<b> (2 seeds)", "env=Other (1 seed)", "wall time, minutes"} <= texts
 
 
 @pytest.mark.parametrize(("name", "magic"), [("plot.png", b"\x89PNG"), ("plot.PDF", b"%PDF")])

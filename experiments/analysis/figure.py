@@ -28,7 +28,8 @@ def plot(groups: Mapping[str, Sequence[RunFolder]], metric: str, against: str, p
         axes = figure.subplots()
         axes.set_prop_cycle(cycler(linestyle=LINE_STYLES) * matplotlib.rcParams["axes.prop_cycle"])
         for label, members in curves.items():
-            draw(axes, members, textwrap.fill(f"{label} (seeds: {len(members)})", 90))
+            count = "1 seed" if len(members) == 1 else f"{len(members)} seeds"
+            draw(axes, members, textwrap.fill(f"{label} ({count})", 90))
         axes.set(xlabel="steps" if against == "steps" else "wall time, minutes", ylabel=metric)
         if against == "steps":
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -3,6 +3,7 @@ import sys
 
 import numpy as np
 import pytest
+from threadpoolctl import ThreadpoolController, threadpool_info
 
 import ppo_mx
 from helpers import TINY_FLAGS, assert_same_run, column, saved_steps, toy, weights
@@ -22,6 +23,22 @@ def test_a_seed_fixes_a_run_and_reports_do_not_touch_it(train):
     busy = train("busy", log_interval=1, eval_interval=1, checkpoint_interval=1, tensorboard=True, **settings)
     assert_same_run(train(**settings), busy)
     assert not np.array_equal(weights(busy), weights(train("other", seed=2, **settings)))
+
+
+@pytest.mark.parametrize("openmp_first", [False, True])
+def test_threads_apply_in_whatever_order_the_libraries_are_found(train, monkeypatch, openmp_first):
+    find_libraries, seen = ThreadpoolController.__init__, []
+
+    def find_in_order(self):
+        find_libraries(self)
+        self.lib_controllers.sort(key=lambda library: library.user_api, reverse=openmp_first)
+
+    def openmp_threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "openmp"}
+
+    monkeypatch.setattr(ThreadpoolController, "__init__", find_in_order)
+    train(threads=2, total_steps=32, callbacks=[lambda _: seen.append(openmp_threads())])
+    assert (seen, openmp_threads()) == ([{2}], {1})
 
 
 def test_schedules_are_logged(train):

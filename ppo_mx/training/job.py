@@ -5,8 +5,6 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
 from ppo_mx.agent import Agent
 from ppo_mx.envs.make import make_env
 from ppo_mx.envs.open import open_envs
@@ -89,8 +87,7 @@ def _build_trainer(recipe: Recipe, ranks: Ranks, on_host: int, cleanup: ExitStac
     threads = resources.choose_threads(config, spaces.observations)
     plan = plan_envs(config, ranks, threads)
     agent = Agent(config, spaces, ranks.index)
-    # Idle BLAS threads spin on the cores that MXNet needs, and their number would change the rounding.
-    cleanup.enter_context(threadpool_limits({"openmp": threads, "blas": 1}))
+    cleanup.enter_context(resources.limited_threads(threads))
     envs = cleanup.enter_context(closing(open_envs(recipe, plan)))
     spaces.check_same(envs.spaces)
     trainer = Trainer(agent, envs, precision == "bfloat16", ranks)

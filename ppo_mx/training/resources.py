@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
+from threadpoolctl import threadpool_limits
 
 from ppo_mx import runtime
 from ppo_mx.config import Config
@@ -32,6 +33,16 @@ def own_cores(ranks: Ranks) -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, cores)
+
+
+@contextmanager
+def limited_threads(threads: int) -> Iterator[None]:
+    """Idle BLAS threads spin on the cores that MXNet needs, and their number would change the rounding.
+
+    BLAS goes first: limiting MXNet's OpenBLAS also sets OpenMP's count.
+    """
+    with threadpool_limits(1, "blas"), threadpool_limits(threads, "openmp"):
+        yield
 
 
 def choose_precision(config: Config, observations: ObservationCodec) -> str:

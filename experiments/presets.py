@@ -25,7 +25,7 @@ def preset_module(name: str) -> ModuleType:
 
 
 def find_recipe(preset_or_file: str) -> Recipe:
-    if not preset_or_file.lower().endswith(".py"):
+    if not references.is_source(preset_or_file):
         return Recipe(preset_module(preset_or_file).config)
     file = Path(preset_or_file).expanduser()
     if not file.is_file():

@@ -148,11 +148,15 @@ def local_files(module_names: Iterable[str]) -> dict[str, str]:
         name: file
         for name, file in {**loaded, **located}.items()
         if isinstance(file, str) and not name.startswith("__") and name.split(".")[0] not in OUR_PACKAGES
-        if file.endswith(".py") and "." not in name and Path(file).is_file() and not _is_installed(file)
+        if is_source(file) and "." not in name and Path(file).is_file() and not _is_installed(file)
     }
     roots = {name.split(".")[0] for name in module_names} & local.keys()
     folders = {import_folder(local[name]) for name in roots}
     return {name: file for name, file in local.items() if import_folder(file) in folders}
+
+
+def is_source(file: str) -> bool:
+    return file.lower().endswith(".py")
 
 
 def is_package(file: str) -> bool:

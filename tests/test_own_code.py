@@ -60,6 +60,13 @@ def test_runs_keep_the_version_of_the_module_that_they_had(cli, tmp_path):
     assert [ppo_mx.load(f"width{width}").step for width in (3, 4, 3)] == [128] * 3
 
 
+def test_a_module_named_in_capitals_is_kept_with_its_run(cli, tmp_path):
+    (tmp_path / "LOUD.PY").write_text(MODULE.replace("from sizes import WIDTH", "WIDTH = 3"))
+    cli("train", "LOUD.PY", "--run-dir=run")
+    (tmp_path / "LOUD.PY").unlink()
+    assert json.loads(run_process(*PPO_MX, "evaluate", "run", "--json", check=True).stdout)["mean_return"] == 5
+
+
 def test_a_lambda_in_a_module(cli, tmp_path):
     (tmp_path / "terse.py").write_text(
         "import gymnasium, ppo_mx\nconfig = ppo_mx.Config(env_factory=lambda: gymnasium.make('Acrobot-v1'))"

@@ -43,7 +43,7 @@ class Trainer:
         self.tally = Tally()
         self._ranks = ranks
         self._learner = Learner(agent.model, config, bfloat16, ranks)
-        self._actor = agent.model.inference(bfloat16)
+        self._actor = agent.model.inference(bfloat16=True) if bfloat16 else agent.model.forward
         self._running_returns = np.zeros(len(envs.indices))
         horizon, quotas = config.horizon, None
         if config.paths:

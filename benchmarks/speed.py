@@ -26,6 +26,8 @@ class Variant:
     name: str
     flags: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
+    preset: str | None = None
+    """One to run in place of the peer's."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ WORKS = (
                 ("--workers=1", "--precision=float32", f"--threads={HALF_THE_CORES}"),
                 {"MXNET_ENGINE_TYPE": "ThreadedEnginePerDevice", "MXNET_OMP_MAX_THREADS": str(HALF_THE_CORES)},
             ),
+            Variant("the `breakout` preset, which does less work a step", preset="breakout"),
         ),
     ),
     Work("cartpole", 20_480, (Variant("default"),)),
@@ -108,7 +111,8 @@ def main(rounds: int = 3, peer_venv: Path = Path(".venv-peer")) -> None:
             say(f"{work.preset}: round {number + 1} of {rounds}")
             peer_runs.append(peer.measure(work.preset, work.steps))
             for variant in work.variants:
-                our_runs[variant.name].append(measure(work.preset, work.steps, variant.flags, **variant.environment))
+                preset = variant.preset or work.preset
+                our_runs[variant.name].append(measure(preset, work.steps, variant.flags, **variant.environment))
         sides = {f"Stable-Baselines3 ({peer.vector_env}, threads {peer.threads})": peer_runs, **our_runs}
         print_table(
             [work.preset, "Steps/s", "Ratio (range)", "Peak MB", "First step, s", "Env / inference / update / rest"],

@@ -23,7 +23,11 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10,<3.13",
     packages=find_packages(include=["ppo_mx*", "atari*", "experiments*"]),
-    package_data={"ppo_mx": ["py.typed"], "atari": ["py.typed"]},
+    package_data={
+        "ppo_mx": ["py.typed"],
+        "atari": ["py.typed"],
+        "experiments": ["pretrained/*/*.json", "pretrained/*/*.csv", "pretrained/*/checkpoints/*/*"],
+    },
     install_requires=[
         # Any looser pin lets pip fall back to broken older wheels on other platforms.
         "mxnet==1.9.1",

@@ -86,7 +86,9 @@ def test_help(cli, command):
 
 
 def test_every_preset_is_listed(cli):
-    assert [line.split()[0] for line in cli("presets").out.splitlines()] == preset_names()
+    presets, agents = cli("presets").out.split("\n\n")
+    assert [line.split()[0] for line in presets.splitlines()] == preset_names()
+    assert agents.splitlines()[1:] == sorted(map(str, ROOT.glob("experiments/pretrained/*")))
 
 
 @pytest.mark.parametrize("script", [[ROOT / "experiments/pendulum.py"], ["-m", "experiments.cartpole"]], ids=str)

@@ -2,14 +2,18 @@
 
 import inspect
 from dataclasses import dataclass
+from pathlib import Path
 
+from experiments.analysis.curves import find_runs
 from experiments.flags import parse_options
 from experiments.presets import preset_module, preset_names
+
+PRETRAINED = Path(__file__).parents[1] / "pretrained"
 
 
 @dataclass(frozen=True)
 class Options:
-    """List the shipped presets."""
+    """List the shipped presets and trained agents."""
 
     show: str | None = None
     """Print this preset's module, to copy and edit."""
@@ -22,3 +26,6 @@ def main(arguments: list[str]) -> None:
         return
     for name in preset_names():
         print(f"{name:19}{preset_module(name).__doc__}")
+    print("\nTrained agents, for evaluate, record, plot and export:")
+    for run in find_runs([PRETRAINED]):
+        print(run.path)

@@ -121,6 +121,8 @@ class Config:
     """Each convolution's kernel width."""
     conv_strides: Sizes = (4, 2, 1)
     """Each convolution's stride."""
+    center_pictures: bool = False
+    """The conv network subtracts each picture's mean and multiplies by 8. It helps on a plain, bright background."""
     activation: Literal["relu", "tanh"] | None = None
     """None means relu for conv and tanh for mlp."""
     shared_trunk: bool | None = None

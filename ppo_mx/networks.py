@@ -14,6 +14,8 @@ __all__ = ["ActorCritic", "ConvActorCritic", "MlpActorCritic"]
 
 nn = mx.gluon.nn
 
+CENTERED_GAIN = 8  # Without its background, a picture is mostly zeros.
+
 
 def _orthogonal(gain: float) -> Any:
     return mx.init.Orthogonal(scale=gain, rand_type="normal")
@@ -50,7 +52,11 @@ def _trunk(convolutions: Sequence[tuple[int, int, int]], hidden_sizes: Sequence[
 
 
 class ConvActorCritic(ActorCritic):
-    """The network of Mnih et al. 2015, by default."""
+    """The network of Mnih et al. 2015, by default.
+
+    With `center`, it subtracts each picture's mean. Otherwise a bright background can push a first-layer filter
+    below zero at every position at once, and such a filter never learns again.
+    """
 
     def __init__(
         self,
@@ -63,14 +69,22 @@ class ConvActorCritic(ActorCritic):
         activation: str = "relu",
         shared_trunk: bool = True,
         input_scale: float = 1 / 255,
+        center: bool = False,
     ) -> None:
         convolutions = list(zip(filters, kernels, strides, strict=True))
         super().__init__(
             num_outputs,
             lambda: _trunk(convolutions, hidden_sizes, activation),
             shared_trunk=shared_trunk,
-            input_scale=input_scale,
+            input_scale=input_scale * CENTERED_GAIN if center else input_scale,
         )
+        self.center = center
+
+    def hybrid_forward(self, F: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
+        if self.center:
+            pixels = F.cast(observations, "float32")
+            observations = F.broadcast_sub(pixels, F.mean(pixels, axis=(1, 2, 3), keepdims=True))
+        return super().hybrid_forward(F, observations)
 
 
 class MlpActorCritic(ActorCritic):

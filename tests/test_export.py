@@ -16,12 +16,13 @@ NORMALISED = {"normalize_observations": True, "scale_rewards": True}
     [
         (VECTORS, spaces.Discrete(3, start=-1), {}),
         (FRAMES, spaces.Discrete(4), {}),
+        (FRAMES, spaces.Discrete(4), {"center_pictures": True}),
         (spaces.Box(0, 255, (40, 44, 3), np.uint8), spaces.MultiDiscrete([2, 3]), {}),
         (FAR, BOUNDED, NORMALISED),
         (FAR, BOUNDED, {**NORMALISED, "action_bounding": "tanh", "baseline": "fitted"}),
         (spaces.Dict(a=spaces.Discrete(3), b=VECTORS), spaces.MultiBinary(2), {}),
     ],
-    ids=["mlp", "conv", "channels last", "gaussian", "fitted", "dict"],
+    ids=["mlp", "conv", "centered", "channels last", "gaussian", "fitted", "dict"],
 )
 def test_onnxruntime_agrees_with_load(cli, train_on, observations, actions, settings):
     run = train_on(observations, actions, learning_rate=0.002, **settings)

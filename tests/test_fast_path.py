@@ -33,6 +33,7 @@ CASES = {
     "conv": (FRAMES, spaces.Discrete(4), {}),
     "ragged frames": (spaces.Box(0, 255, (3, 46, 39), np.uint8), spaces.Discrete(4), {"shared_trunk": False}),
     "untiled": (FRAMES, spaces.Discrete(4), {"conv_kernels": (7, 4, 3)}),
+    "centered": (FRAMES, spaces.Discrete(4), {"center_pictures": True}),
     "own block": (FRAMES, spaces.Discrete(4), {"network_factory": own_block}),
 }
 

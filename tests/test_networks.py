@@ -41,6 +41,18 @@ def test_a_hybridized_block_scales_bytes_itself():
     assert values.asnumpy() == pytest.approx(expected.asnumpy().ravel(), rel=1e-4)
 
 
+def test_centering_removes_each_pictures_own_background():
+    signs = np.sign(np.arange(44) - 21.5) * np.ones((2, *FRAMES.shape))
+    frames = np.array([60, 200]).reshape(2, 1, 1, 1) + 51 * signs
+    block = ConvActorCritic(2, center=True)
+    block.initialize(mx.init.Xavier())
+    _, values = block(mx.nd.array(frames, dtype="uint8"))
+    expected = block.value_head(block.trunk(mx.nd.array(1.6 * signs)))  # 8 * 51 / 255
+    assert values.asnumpy() == pytest.approx(expected.asnumpy().ravel(), rel=1e-3)
+    dark, bright = new_agent(tiny(center_pictures=True), FRAMES).model.forward(frames.astype(np.uint8))[1]
+    assert dark == pytest.approx(bright, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("factory", "message"),
     [

@@ -34,6 +34,7 @@ def build_network(config: Config, observations: ObservationCodec, num_outputs: i
         filters=config.conv_filters,
         kernels=config.conv_kernels,
         strides=config.conv_strides,
+        center=config.center_pictures,
         **options,
     )
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from experiments.analysis.curves import read_curves
-from ppo_mx.storage.folder import CONFIG, RunFolder
+from experiments.analysis.curves import find_runs, read_curves
+from ppo_mx.storage.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
-KEPT_RUNS = ("experiments/pretrained", "benchmarks/results")
+KEPT_RUNS = (ROOT / "experiments/pretrained", ROOT / "benchmarks/results")
 # Score by millions of steps, as the mean of three seeds' evaluations:
 # https://github.com/sony/nnabla-rl/tree/master/reproductions/algorithms/atari/ppo
 PUBLISHED = {
@@ -22,10 +22,8 @@ PUBLISHED = {
 
 def runs_by_game() -> dict[str, list[RunFolder]]:
     games: dict[str, list[RunFolder]] = {}
-    for folder in KEPT_RUNS:
-        for file in sorted(ROOT.glob(f"{folder}/*/{CONFIG}")):
-            run = RunFolder(file.parent)
-            games.setdefault(run.read_settings()["env"], []).append(run)
+    for run in find_runs([folder for folder in KEPT_RUNS if folder.exists()]):
+        games.setdefault(run.read_settings()["env"], []).append(run)
     return games
 
 

@@ -1,8 +1,12 @@
 """The ppo-mx command."""
 
 import importlib
+import os
+import select
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ppo_mx import references
@@ -13,6 +17,7 @@ from ppo_mx.ranks import speaks_for_job
 PPO_MX = [sys.executable, "-c", f"from {__name__} import main; main()"]
 """This command, for a child process."""
 
+STDOUT = 1
 COMMANDS = {
     "train": "PRESET_OR_FILE.py [FLAGS]  train a new run",
     "presets": "                           list the shipped presets",
@@ -31,12 +36,30 @@ def main(arguments: list[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     references.search_also(Path.cwd())  # for `--env module:Id`, as under `python -m`
     try:
-        _dispatch(arguments)
+        with _allowing_the_reader_to_leave():
+            _dispatch(arguments)
     except (InputError, RunError, KeyboardInterrupt) as fault:
         # Any other fault lies in the user's code or in ours, and keeps its traceback.
         if speaks_for_job():
             say((str(fault) or "Interrupted.") if isinstance(fault, KeyboardInterrupt) else f"error: {fault}")
         raise SystemExit(exit_status(fault)) from None
+
+
+@contextmanager
+def _allowing_the_reader_to_leave() -> Iterator[None]:
+    """End quietly under `| head`. SIGPIPE's default action would also kill a run whose env worker has died."""
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        stdout = select.poll()
+        stdout.register(STDOUT, select.POLLERR)
+        if not stdout.poll(0):
+            raise  # some other pipe broke
+        os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)  # Python flushes once more as it exits
+        raise SystemExit(128 + signal.SIGPIPE) from None
 
 
 def _dispatch(arguments: list[str]) -> None:

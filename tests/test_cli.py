@@ -5,7 +5,7 @@ import pytest
 
 from experiments.cli import COMMANDS
 from experiments.presets import preset_names
-from helpers import ROOT, TINY_FLAGS, run_process, saved_steps
+from helpers import ROOT, TINY_FLAGS, run_process, saved_steps, started
 from ppo_mx import extras
 
 
@@ -83,6 +83,14 @@ def test_help(cli, command):
     outcome = cli(command, "--help")
     assert outcome.status == 0
     assert f"ppo-mx {command}" in outcome.out
+
+
+@pytest.mark.parametrize("command", ["presets", "sweep --help"], ids=["short output", "long output"])
+def test_a_reader_that_leaves_early_causes_no_traceback(command):
+    with started(*command.split()) as process:
+        process.stdout.close()
+        assert "BrokenPipeError" not in process.stderr.read()
+        assert process.wait() == 141
 
 
 def test_every_preset_is_listed(cli):

@@ -33,6 +33,14 @@ def test_clipped_surrogate(ratio, advantage, loss, gradient):
     assert found == pytest.approx((loss, gradient), abs=1e-6)
 
 
+@pytest.mark.parametrize(("advantage", "loss"), [(2, -2.4), (-2, 2 * math.exp(20))])
+def test_an_action_that_was_all_but_impossible_does_not_overflow(advantage, loss):
+    def surrogate(F, log_probs, old_log_probs, *others):
+        return losses.clipped_surrogate_loss(F, losses.log_ratio(F, log_probs, old_log_probs), *others)
+
+    assert value_and_gradient(surrogate, -1, -200, advantage, 0.2) == pytest.approx((loss, 0))
+
+
 @pytest.mark.parametrize(
     ("value", "delta", "loss", "gradient"),
     [(3, None, 9, 6), (0.5, 1, 0.125, 0.5), (1, 1, 0.5, 1), (3, 1, 2.5, 1), (-3, 2, 4, -2)],

@@ -8,13 +8,16 @@ from typing import Any
 
 from ppo_mx.nets.engine import Tensor
 
+MAX_LOG_RATIO = 20.0
+
 
 def _clip(F: Any, values: Tensor, limit: Tensor) -> Tensor:
     return F.broadcast_minimum(F.broadcast_maximum(values, -limit), limit)
 
 
 def log_ratio(F: Any, log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
-    return F.elemwise_sub(log_probs, old_log_probs)
+    """Capped, as float32's exp overflows at 89, and an infinite ratio makes even a clipped gradient NaN."""
+    return F.minimum(F.elemwise_sub(log_probs, old_log_probs), MAX_LOG_RATIO)
 
 
 def clipped_surrogate_loss(F: Any, log_ratios: Tensor, advantages: Tensor, clip_range: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from experiments.presets import find_recipe
 from helpers import run_process
 from ppo_mx.storage.folder import RunFolder
 
-# The least to score within 600 steps. Random play scores under 2 in a whole game of Breakout.
-OPENING_SCORES = {"breakout": 20}
+# The least to score within 600 steps. Random play scores under 2 in a whole game of Breakout, and loses at Pong.
+OPENING_SCORES = {"breakout": 20, "pong": 4}
 
 
 @pytest.mark.parametrize("name", OPENING_SCORES)
@@ -26,8 +26,11 @@ def test_it_plays_well_on_a_cpu_without_bfloat16(name, monkeypatch):
 @pytest.mark.parametrize("name", OPENING_SCORES)
 def test_it_is_the_end_of_the_unedited_preset(name):
     preset = find_recipe(name).settled().config
-    assert RunFolder(PRETRAINED / name).read_recipe().config.replace(workers=preset.workers) == preset
-    assert ppo_mx.load(PRETRAINED / name).step == preset.total_steps
+    run = RunFolder(PRETRAINED / name)
+    assert run.read_recipe().config.replace(workers=preset.workers) == preset
+    last = run.metrics.read()[-1]
+    assert ppo_mx.load(run.path).step == last["step"]
+    assert last["step"] == preset.total_steps or last["return_mean"] >= preset.target_return
 
 
 @pytest.mark.parametrize("name", OPENING_SCORES)

@@ -29,15 +29,14 @@ class Clock(BaseCallback):
         return True
 
 
-def main(settings: dict[str, Any], threads: int, vector_env: str) -> None:
-    torch.set_num_threads(threads)
+def make_agent(settings: dict[str, Any], vector_env: str = "DummyVecEnv", **more_settings: Any) -> PPO:
     options = {"n_envs": settings["num_envs"], "seed": 1, "vec_env_cls": getattr(vec_env, vector_env)}
     if "frame_stack" in settings:
         games = env_util.make_atari_env(f"{settings['env']}NoFrameskip-v4", **options)
         policy, envs = "CnnPolicy", vec_env.VecFrameStack(games, settings["frame_stack"])
     else:
         policy, envs = "MlpPolicy", env_util.make_vec_env(settings["env"], **options)
-    agent = PPO(
+    return PPO(
         policy,
         envs,
         n_steps=settings["horizon"],
@@ -49,10 +48,16 @@ def main(settings: dict[str, Any], threads: int, vector_env: str) -> None:
         gamma=settings["gamma"],
         gae_lambda=settings["gae_lambda"],
         device="cpu",
+        **more_settings,
     )
+
+
+def main(settings: dict[str, Any], threads: int, vector_env: str) -> None:
+    torch.set_num_threads(threads)
+    agent = make_agent(settings, vector_env)
     clock = Clock()
     agent.learn(settings["total_steps"], callback=clock)
-    envs.close()
+    agent.env.close()
     print(json.dumps(clock.marks))
 
 

@@ -8,30 +8,12 @@ import sys
 from typing import Any
 from unittest import mock
 
-import ale_py  # noqa: F401  (registers the games)
 import numpy as np
 import torch
+from peer import make_agent  # The script beside this one: the peer's venv does not hold our packages.
 from stable_baselines3 import PPO
-from stable_baselines3.common import env_util, logger, vec_env
+from stable_baselines3.common import logger
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
-
-
-def make_agent(settings: dict[str, Any]) -> PPO:
-    games = env_util.make_atari_env(f"{settings['env']}NoFrameskip-v4", settings["num_envs"])
-    agent = PPO(
-        "CnnPolicy",
-        vec_env.VecFrameStack(games, settings["frame_stack"]),
-        n_steps=settings["horizon"],
-        n_epochs=settings["epochs"],
-        batch_size=settings["minibatch_size"],
-        learning_rate=settings["learning_rate"][0],
-        clip_range=settings["clip_range"],
-        ent_coef=settings["entropy_weight"],
-        device="cpu",
-    )
-    agent.set_logger(logger.Logger(None, []))
-    games.close()  # They only supply the spaces.
-    return agent
 
 
 @torch.no_grad()
@@ -47,7 +29,9 @@ def fill_buffer(agent: PPO, inputs: dict[str, np.ndarray]) -> None:
 
 
 def main(settings: dict[str, Any], inputs: dict[str, np.ndarray], results_path: str) -> None:
-    agent = make_agent(settings)
+    agent = make_agent(settings, clip_range=settings["clip_range"])
+    agent.env.close()  # The games only supply the spaces.
+    agent.set_logger(logger.Logger(None, []))
     weights = list(agent.policy.parameters())
     vector_to_parameters(torch.tensor(inputs["weights"]), weights)
     for weight in weights:

@@ -47,6 +47,8 @@ class AtariConfig(Config):
     """The learner sees only each reward's sign. Scores stay raw."""
     terminal_on_life_loss: bool = True
     """The learner sees a lost life as an episode's end. The game goes on."""
+    fresh_start_on_life_loss: bool = False
+    """Begin each life as a game begins: older frames are blank, and with fire_on_reset the first action is FIRE."""
     max_frames: Count = 108_000
     """A game is cut at this many frames."""
     sticky_actions: Fraction | None = None

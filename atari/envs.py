@@ -6,7 +6,7 @@ from atari.config import AtariConfig
 from atari.emulator import Emulator
 from atari.games import find_game
 from atari.native import NativeAtari
-from atari.wrappers import FrameSkip, FrameStack, LearnerSignals, RandomStart, Resize
+from atari.wrappers import FrameSkip, FrameStack, FreshStart, LearnerSignals, RandomStart, Resize
 
 
 def make_env(
@@ -27,4 +27,5 @@ def wrap(game: gym.Env, config: AtariConfig) -> gym.Env:
     game = FrameSkip(game, config.frame_skip, config.max_pool)
     game = Resize(game, config.frame_height, config.frame_width, config.crop)
     game = FrameStack(game, config.frame_stack)
-    return LearnerSignals(game, config.clip_rewards, config.terminal_on_life_loss)
+    game = LearnerSignals(game, config.clip_rewards, config.terminal_on_life_loss)
+    return FreshStart(game, config.frame_stack, config.fire_on_reset) if config.fresh_start_on_life_loss else game

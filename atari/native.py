@@ -10,8 +10,9 @@ from gymnasium.vector import AutoresetMode, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from atari.config import AtariConfig
+from atari.fresh_starts import FreshStarts, opening_press
 from atari.games import find_game
-from atari.signals import learner_signals
+from atari.signals import learner_signals, lost_life
 from atari.wrappers import crop
 
 
@@ -43,6 +44,8 @@ class NativeAtari(VectorWrapper):
         games.metadata = dict(games.metadata)  # ale-py shares one dict between all instances.
         super().__init__(games)
         self._config = config
+        press = opening_press([button.name for button in games.ale.get_action_set()], config.fire_on_reset)
+        self._starts = FreshStarts(num_envs, config.frame_stack, press)
         shape = self._arrange(np.zeros((1, *(games.single_observation_space.shape or ())), np.uint8)).shape[1:]
         self.single_observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
@@ -55,15 +58,22 @@ class NativeAtari(VectorWrapper):
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         stacks, info = self.env.reset(seed=np.array(seed) if isinstance(seed, list) else seed)  # type: ignore[arg-type]
         self._lives = info["lives"]
+        self._starts.begin_games()
         return self._arrange(stacks), info
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         if actions.min() < 0 or actions.max() >= self.single_action_space.n:  # type: ignore[attr-defined]
             raise ValueError(f"The actions {actions} are not all in {self.single_action_space}.")  # ale-py would hang.
-        stacks, rewards, terminated, truncated, info = self.env.step(actions)
-        rules = (self._config.clip_rewards, self._config.terminal_on_life_loss)
-        info |= learner_signals(rewards, self._lives, info["lives"], terminated | truncated, *rules)
+        stacks, rewards, terminated, truncated, info = self.env.step(self._starts.pressed(actions))
+        config, over = self._config, terminated | truncated
+        life_lost = lost_life(self._lives, info["lives"], over)
         self._lives = info["lives"]
+        info |= learner_signals(rewards, life_lost, config.clip_rewards, config.terminal_on_life_loss)
+        self._starts.count_step(life_lost & config.fresh_start_on_life_loss)
         if "final_obs" in info:
             info["final_obs"] = self._arrange(info["final_obs"])
-        return self._arrange(stacks), rewards, terminated, truncated, info
+            self._starts.blank_earlier_lives(info["final_obs"])
+        self._starts.begin_games(over)
+        stacks = self._arrange(stacks)
+        self._starts.blank_earlier_lives(stacks)
+        return stacks, rewards, terminated, truncated, info

@@ -5,19 +5,17 @@ from typing import Any
 import numpy as np
 
 
-def learner_signals(
-    reward: Any,
-    lives_before: Any,
-    lives: Any,
-    game_over: Any,
-    clip_rewards: bool,
-    terminal_on_life_loss: bool,
-) -> dict[str, Any]:
+def lost_life(lives_before: Any, lives: Any, game_over: Any) -> Any:
+    """Whether a life ended and the game goes on, for one env or for arrays of them."""
+    # Some games show no lives for a few frames before they end, and that is one death, not two.
+    return (lives < lives_before) & (lives > 0) & np.logical_not(game_over)
+
+
+def learner_signals(reward: Any, life_lost: Any, clip_rewards: bool, terminal_on_life_loss: bool) -> dict[str, Any]:
     """The `info` entries that ppo_mx trains on, for one env or for arrays of them."""
     signals = {}
     if clip_rewards:
         signals["learner_reward"] = np.sign(reward)
     if terminal_on_life_loss:
-        # Some games show no lives for a few frames before they end, and that is one death, not two.
-        signals["learner_terminated"] = (lives < lives_before) & (lives > 0) & np.logical_not(game_over)
+        signals["learner_terminated"] = life_lost
     return signals

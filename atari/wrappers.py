@@ -7,7 +7,8 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
-from atari.signals import learner_signals
+from atari.fresh_starts import FreshStarts, opening_press
+from atari.signals import learner_signals, lost_life
 
 NOOP = 0
 Reset = tuple[np.ndarray, dict[str, Any]]
@@ -20,8 +21,8 @@ class RandomStart(gym.Wrapper):
     def __init__(self, env: gym.Env, noop_max: int, fire: bool) -> None:
         super().__init__(env)
         self._noop_max = noop_max
-        meanings = env.get_wrapper_attr("get_action_meanings")()
-        self._opening = [meanings.index("FIRE")] if fire and "FIRE" in meanings else []
+        press = opening_press(env.get_wrapper_attr("get_action_meanings")(), fire)
+        self._opening = [] if press is None else [press]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Reset:
         frame, info = self.env.reset(seed=seed, options=options)
@@ -110,6 +111,25 @@ class LearnerSignals(gym.Wrapper):
 
     def step(self, action: int) -> Step:
         frames, reward, terminated, truncated, info = self.env.step(action)
-        signals = learner_signals(reward, self._lives, info["lives"], terminated or truncated, *self._rules)
+        life_lost = lost_life(self._lives, info["lives"], terminated or truncated)
         self._lives = info["lives"]
-        return frames, reward, terminated, truncated, info | signals
+        signals = learner_signals(reward, life_lost, *self._rules)
+        return frames, reward, terminated, truncated, info | signals | {"life_lost": life_lost}
+
+
+class FreshStart(gym.Wrapper):
+    """Begin each life as a game begins. It goes outside `LearnerSignals`, which spots the lost lives."""
+
+    def __init__(self, env: gym.Env, frame_stack: int, fire: bool) -> None:
+        super().__init__(env)
+        self._starts = FreshStarts(1, frame_stack, opening_press(env.get_wrapper_attr("get_action_meanings")(), fire))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Reset:
+        self._starts.begin_games()
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: int) -> Step:
+        frames, reward, terminated, truncated, info = self.env.step(self._starts.pressed(np.array([action])).item())
+        self._starts.count_step(info["life_lost"])
+        self._starts.blank_earlier_lives(frames[None])
+        return frames, reward, terminated, truncated, info

@@ -19,6 +19,8 @@ from ppo_mx.envs.collector import Collector
         {},
         {"env": "Pong", "frame_height": 78, "frame_width": 60, "crop": (12, 6, 0, 0)},
         {"env": "MsPacman", "grayscale": False, "frame_stack": 2, "frame_skip": 3, "max_pool": False},
+        {"fresh_start_on_life_loss": True},
+        {"fresh_start_on_life_loss": True, "grayscale": False, "frame_stack": 3, "crop": (12, 6, 0, 0)},
     ],
     ids=str,
 )
@@ -35,6 +37,20 @@ def test_both_back_ends_give_the_same_frames_and_rewards(settings):
             assert np.array_equal(ours.reset()[0] if over else frames, native_frames[0])
             rewarded |= reward != 0
         assert rewarded
+
+
+def test_fresh_starts_serve_every_ball_of_each_env():
+    with closing(make_env(AtariConfig(fresh_start_on_life_loss=True), num_envs=2)) as games:
+        games.reset(seed=[1, 2])
+        lives_lost, games_over = np.zeros(2, int), np.zeros(2, int)
+        while not games_over.all():
+            stacks, _, over, truncated, info = games.step(np.array([0, 2]))  # Neither ever fires.
+            assert not truncated.any()
+            begins = info["learner_terminated"] | over
+            assert (~stacks[:, -2].any(axis=(1, 2))).tolist() == begins.tolist()
+            lives_lost += info["learner_terminated"] & (games_over == 0)
+            games_over += over
+    assert lives_lost.tolist() == [4, 4]
 
 
 def test_a_lost_life_leaves_the_bricks():

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
+import pytest
 
 from atari import AtariConfig
 from atari.envs import wrap
@@ -72,6 +73,25 @@ def test_both_signals_can_be_turned_off():
     rollout = collect(3, game, clip_rewards=False, terminal_on_life_loss=False)
     assert rollout.rewards.ravel().tolist() == [1, 4, 7]
     assert rollout.terminated.ravel().tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(("fire", "pressed"), [(True, [1, 0, 1, 0, 0, 0]), (False, [0, 0, 0, 0, 0])])
+def test_a_fresh_start_blanks_the_last_life_and_fires_once(fire, pressed):
+    first_life = [(1, 0, 2)] * (2 if fire else 1)  # The opening press takes a frame.
+    game = Scripted(first_life + showing(*range(3, 10)))
+    rollout = collect(5, game, fresh_start_on_life_loss=True, fire_on_reset=fire)
+    assert [stack(rollout, time) for time in (1, 2, 3, 4)] == [[0, 0, 0, 3], [0, 0, 3, 4], [0, 3, 4, 5], [3, 4, 5, 6]]
+    assert game.pressed == pressed
+
+
+def test_a_fresh_start_is_not_carried_into_the_next_game():
+    game = Scripted([(1, 0, 2), (1, 0, 2), *showing(2, 2)], showing(5, 6, 7))
+    env = wrap(game, AtariConfig(**PLAIN | {"fresh_start_on_life_loss": True, "fire_on_reset": True}))
+    env.reset(seed=0)
+    assert env.step(0)[-1]["learner_terminated"]
+    env.reset()
+    assert env.step(0)[0][:, 0, 0].tolist() == [0, 0, 6, 7]
+    assert game.pressed == [1, 0, 1, 0]
 
 
 def test_a_game_that_ends_just_after_a_lost_life():

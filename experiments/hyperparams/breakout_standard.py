@@ -18,6 +18,7 @@ config = AtariConfig(
     value_weight=0.5,
     max_grad_norm=0.5,
     adam_epsilon=1e-5,
+    fresh_start_on_life_loss=True,  # as in the wrappers of OpenAI baselines, Stable-Baselines3 and CleanRL
     workers=None,  # two MPI workers, if the mpi extra is installed
     eval_interval=1_000_000,
 )

@@ -1,0 +1,40 @@
+"""Beginning each life as a game begins, for either back end."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def opening_press(meanings: Sequence[str], fire: bool) -> int | None:
+    """The action that begins a game, if any does."""
+    return meanings.index("FIRE") if fire and "FIRE" in meanings else None
+
+
+class FreshStarts:
+    """Follows a batch of envs.
+
+    Breakout's ball vanishes some steps before its life is counted as lost. Without a fresh start, the last stack
+    of one life, worth nothing, looks like the first of the next.
+    """
+
+    def __init__(self, num_envs: int, frame_stack: int, press: int | None) -> None:
+        self._frame_stack = frame_stack
+        self._press = press
+        self._steps_since_loss = np.full(num_envs, np.inf)
+
+    def begin_games(self, envs: np.ndarray | slice = slice(None)) -> None:
+        self._steps_since_loss[envs] = np.inf
+
+    def count_step(self, life_lost: np.ndarray) -> None:
+        self._steps_since_loss = np.where(life_lost, 0, self._steps_since_loss + 1)
+
+    def pressed(self, actions: np.ndarray) -> np.ndarray:
+        """The press takes the place of a life's first action, as ale-py cannot step one env of a batch."""
+        return actions if self._press is None else np.where(self._steps_since_loss == 0, self._press, actions)
+
+    def blank_earlier_lives(self, stacks: np.ndarray) -> None:
+        """`stacks` is (envs, frames x channels, height, width), oldest first, and is changed in place."""
+        channels = stacks.shape[1] // self._frame_stack
+        stale_frames = self._frame_stack - 1 - self._steps_since_loss
+        for env in np.flatnonzero(stale_frames > 0):
+            stacks[env, : int(stale_frames[env]) * channels] = 0

@@ -19,7 +19,8 @@ config = standard.replace(
     clip_range=0.15,
     value_clip_range=0.15,
     value_weight=0.25,  # the usual 0.5, on half the squared error
-    # The floor keeps the agent pressing FIRE after a lost life.
+    # The agent serves each new ball itself, and epsilon's floor keeps it pressing FIRE.
+    fresh_start_on_life_loss=False,
     epsilon=Schedule(1.0, 0.01, 100_000),
     eval_interval=2_500_000,  # a good agent's games are long
 )

@@ -11,4 +11,5 @@ config = standard.replace(
     value_clip_range=standard.clip_range,
     learning_rate=2.5e-4,
     max_grad_norm=None,
+    fresh_start_on_life_loss=False,
 )

@@ -38,7 +38,7 @@ def draw(game: str, runs: list[RunFolder]) -> Figure:
     axes.set(xlabel="steps", ylabel=f"{game} score")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, fontsize="small", ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.17))
     return figure
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from helpers import FRAMES, SCHEDULED, VECTORS, column, flatten, new_agent, random_batch, tiny
+from helpers import FRAMES, SCHEDULED, VECTORS, column, flatten, new_agent, random_batch, tiny, weights
+from ppo_mx.nets import engine
 from ppo_mx.nets.engine import mx
 from ppo_mx.nets.fast import program
 from ppo_mx.nets.learner import Learner
@@ -111,6 +112,12 @@ def test_float32_gradients(case, in_pieces, monkeypatch):
     expected = plain.backward(batch)
     for name, gradient in updated(agent, batch).items():
         assert error(gradient, expected[name]) < 1e-4, name
+
+
+def test_buffers_that_the_device_does_not_share_give_the_same_run(train, monkeypatch):
+    shared = train("shared", minibatch_size=12)
+    monkeypatch.setattr(engine, "context", lambda *_: mx.cpu(1))  # It takes the path of a GPU.
+    assert weights(train(minibatch_size=12)) == pytest.approx(weights(shared), abs=1e-6)
 
 
 @needs_bfloat16

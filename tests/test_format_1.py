@@ -31,6 +31,7 @@ def test_it_resumes_whole(cli, name):
     outcome = cli("resume", run)
     assert (outcome.status, "Fresh episodes" in outcome.err) == (0, False)
     assert column(run, "loss")[:2] == column(SAMPLES / name, "loss")
+    assert column(run, "loss")[2:] == pytest.approx(EXPECTED[name]["losses_after_resume"], rel=2e-3, abs=1e-4)
     assert column(run, "learning_rate") == pytest.approx([0.01, 0.0075, 0.005, 0.0025])
     (training,) = RunFolder(run).checkpoints.read_first_whole([256], ("training.safetensors",))
     assert training["adam"]["count"] == 16

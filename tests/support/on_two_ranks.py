@@ -34,6 +34,25 @@ for boundary in (13, 19):
     for settings in ({}, {"standardize_advantages": "rollout"}, {"target_kl": 1e-7}):
         assert_allclose(results(ranks, own, **settings), results(ALONE, slice(20), **settings), atol=1e-5)
 
+
+
+class Unshuffled:
+    def permutation(self, count):
+        return np.arange(count)
+
+
+def after_two_minibatches(group, rows):
+    agent = new_agent(tiny(epochs=2, num_minibatches=2))
+    batch = random_batch(agent, 20)
+    batch = type(batch)(*(array[rows] for array in dataclasses.astuple(batch)))
+    Learner(agent.model, agent.config, ranks=group).update(batch, SCHEDULED, Unshuffled())
+    return flatten(agent.model.state())
+
+
+# Each half of the samples is one minibatch, of which the first rank has seven.
+own = (np.arange(20) % 10 < 7) == ranks.is_leader
+assert_allclose(after_two_minibatches(ranks, own), after_two_minibatches(ALONE, slice(20)), atol=1e-5)
+
 iterate = Trainer.iterate
 
 

@@ -87,6 +87,17 @@ class FarCue(Cue):
         return 500 * super().pay(action)
 
 
+class Spot(Cue):
+    """The cue is the side of the picture on which a square lies."""
+
+    observation_space = spaces.Box(0, 255, (1, 36, 36), np.uint8)
+
+    def observe(self):
+        picture = np.zeros(self.observation_space.shape, np.uint8)
+        picture[:, 8:16, 8 + 12 * self.cue : 16 + 12 * self.cue] = 255
+        return picture
+
+
 class Patience(Toy):
     """Action 0 pays 0.3 now. Action 1 pays 1 a step later."""
 

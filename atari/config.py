@@ -5,7 +5,7 @@ from typing import Literal
 
 from atari.games import find_game
 from ppo_mx import Config, InputError
-from ppo_mx.settings import Count, CountOrZero, Factory, Fraction, Margins
+from ppo_mx.config.kinds import Count, CountOrZero, Factory, Fraction, Margins
 
 SCREEN_HEIGHT, SCREEN_WIDTH = 210, 160
 

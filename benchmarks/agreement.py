@@ -13,14 +13,14 @@ import tyro
 from benchmarks.measure import print_table
 from benchmarks.speed import install_peer
 from experiments.presets import find_recipe
-from ppo_mx.agent import Agent
-from ppo_mx.envs.collector import Collector
+from ppo_mx.algorithm.agent import Agent
+from ppo_mx.algorithm.collector import Collector
+from ppo_mx.algorithm.learner import Learner
+from ppo_mx.algorithm.ppo import plan_envs
+from ppo_mx.algorithm.targets import make_batch
+from ppo_mx.config.experiment import Recipe
+from ppo_mx.config.schedules import value_at
 from ppo_mx.envs.open import open_envs
-from ppo_mx.nets.learner import Learner
-from ppo_mx.recipe import Recipe
-from ppo_mx.schedules import value_at
-from ppo_mx.training.targets import make_batch
-from ppo_mx.training.trainer import plan_envs
 
 # The two Adams add their epsilon on opposite sides of the bias correction, which has faded by this step.
 ADAM_STEP = 100_000

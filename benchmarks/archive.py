@@ -6,8 +6,8 @@ from pathlib import Path
 
 import tyro
 
-from ppo_mx.storage.checkpoints import POLICY
-from ppo_mx.storage.folder import CONFIG, RunFolder
+from ppo_mx.run_folder.checkpoints import POLICY
+from ppo_mx.run_folder.folder import CONFIG, RunFolder
 
 CURVE_POINTS = 100
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from experiments.analysis.curves import find_runs, read_curves
-from ppo_mx.storage.folder import RunFolder
+from ppo_mx.analysis.curves import find_runs, read_curves
+from ppo_mx.run_folder.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 KEPT_RUNS = (ROOT / "experiments/pretrained", ROOT / "benchmarks/results")

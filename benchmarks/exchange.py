@@ -7,8 +7,8 @@ from statistics import median
 import numpy as np
 
 from benchmarks.measure import print_table
-from ppo_mx.ranks import Ranks
-from ppo_mx.training.resources import own_cores
+from ppo_mx.parallel.ranks import Ranks
+from ppo_mx.run.resources import own_cores
 
 STANDARD_WEIGHTS = 1_686_693  # of the conv network on Breakout's 84x84 frames
 

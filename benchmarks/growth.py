@@ -3,7 +3,7 @@
 from benchmarks.measure import measure, print_table
 from experiments.presets import find_recipe
 from ppo_mx.messages import say
-from ppo_mx.storage.provenance import hardware
+from ppo_mx.run_folder.provenance import hardware
 
 # The longer Breakout run holds two checkpoint intervals, and the shorter CartPole run is the whole preset.
 ITERATIONS = {"breakout": 20, "cartpole": 390}

@@ -12,9 +12,9 @@ import tyro
 
 from benchmarks.measure import print_table
 from experiments.cli import PPO_MX
-from ppo_mx.ranks import split_evenly
-from ppo_mx.storage.checkpoints import POLICY
-from ppo_mx.storage.folder import RunFolder
+from ppo_mx.parallel.ranks import split_evenly
+from ppo_mx.run_folder.checkpoints import POLICY
+from ppo_mx.run_folder.folder import RunFolder
 
 MOMENTS = ("save", "training", "save", "training", "start")
 ROLLOUT = 128

@@ -13,7 +13,7 @@ from statistics import fmean
 import psutil
 
 from experiments.cli import PPO_MX
-from ppo_mx.storage.folder import RunFolder
+from ppo_mx.run_folder.folder import RunFolder
 
 PHASES = ("env", "inference", "update")
 

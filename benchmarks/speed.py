@@ -13,8 +13,8 @@ import tyro
 from benchmarks.measure import Measurement, measure, print_table, watch
 from experiments.presets import find_recipe
 from ppo_mx.messages import say
-from ppo_mx.runtime import core_count
-from ppo_mx.storage.provenance import hardware
+from ppo_mx.parallel.hardware import core_count
+from ppo_mx.run_folder.provenance import hardware
 
 # torch goes first, so that the peer does not pull in another build.
 PEER_PACKAGES = (["torch==2.13.0"], ["stable-baselines3==2.9.2", "gymnasium[atari]", "opencv-python-headless"])

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ppo_mx import references
+from ppo_mx.config import references
 from ppo_mx.errors import InputError, RunError, exit_status, suggest
 from ppo_mx.messages import say
-from ppo_mx.ranks import speaks_for_job
+from ppo_mx.parallel.ranks import speaks_for_job
 
 PPO_MX = [sys.executable, "-c", f"from {__name__} import main; main()"]
 """This command, for a child process."""
@@ -69,7 +69,7 @@ def _dispatch(arguments: list[str]) -> None:
     if command in ("-h", "--help", "help"):
         print(USAGE)
     elif command in COMMANDS:
-        importlib.import_module(f"experiments.commands.{command}").main(arguments[1:])
+        importlib.import_module(f"ppo_mx.cli.commands.{command}").main(arguments[1:])
     else:
         raise InputError(f"There is no command {command!r}.{suggest(command, COMMANDS)}\n{USAGE}")
 

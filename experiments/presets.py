@@ -6,9 +6,10 @@ from pathlib import Path
 from types import ModuleType
 
 from experiments import hyperparams
-from ppo_mx import Config, references
+from ppo_mx import Config
+from ppo_mx.config import references
+from ppo_mx.config.experiment import Recipe
 from ppo_mx.errors import InputError, suggest
-from ppo_mx.recipe import Recipe
 
 
 def preset_names() -> list[str]:

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from ppo_mx import references
-from ppo_mx.config import Config
+from ppo_mx.config import references
+from ppo_mx.config.experiment import Recipe
+from ppo_mx.config.settings import Config
 from ppo_mx.errors import InputError
+from ppo_mx.parallel.launch import launch
 from ppo_mx.policy import Policy
-from ppo_mx.recipe import Recipe
-from ppo_mx.saved import load_agent
-from ppo_mx.storage.folder import PathLike, RunFolder, default_run_dir
-from ppo_mx.storage.provenance import describe_process
-from ppo_mx.training.callbacks import Callback
-from ppo_mx.training.job import Job
-from ppo_mx.training.launch import launch
+from ppo_mx.run.callbacks import Callback
+from ppo_mx.run.job import Job
+from ppo_mx.run.saved import load_agent
+from ppo_mx.run_folder.folder import PathLike, RunFolder, default_run_dir
+from ppo_mx.run_folder.provenance import describe_process
 
 
 def train(

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ppo_mx.nets.engine import Tensor, mx
+from ppo_mx.backend.engine import Tensor, mx
 
 __all__ = ["ActorCritic", "ConvActorCritic", "MlpActorCritic"]
 

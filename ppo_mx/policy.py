@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from ppo_mx.agent import Agent
-from ppo_mx.config import Config
+from ppo_mx.algorithm.agent import Agent
+from ppo_mx.config.settings import Config
 from ppo_mx.errors import InputError
 
 

@@ -11,8 +11,8 @@ import pytest
 from atari import AtariConfig
 from helpers import ROOT, run_process
 from ppo_mx import Config
-from ppo_mx.settings import as_typed
-from ppo_mx.storage.folder import RunFolder
+from ppo_mx.config.kinds import as_typed
+from ppo_mx.run_folder.folder import RunFolder
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

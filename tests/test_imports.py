@@ -27,7 +27,7 @@ def test_layers(folder, forbidden):
 
 def test_help_plots_and_env_workers_do_not_load_mxnet():
     program = (
-        "import atexit, sys, experiments.cli, experiments.analysis.figure, ppo_mx.envs.workers;"
+        "import atexit, sys, experiments.cli, ppo_mx.analysis.figure, ppo_mx.envs.subprocesses;"
         "atexit.register(lambda: print('mxnet' in sys.modules));"
         "experiments.cli.main(['train', 'breakout', '--help'])"
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppo_mx.envs.collector import Decide
+from ppo_mx.algorithm.collector import Decide
 from ppo_mx.envs.interface import Envs, Step
 from ppo_mx.errors import RunError
 

@@ -6,12 +6,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from ppo_mx.config.experiment import Recipe
 from ppo_mx.envs.episodes import EpisodeRunner
 from ppo_mx.envs.interface import EnvPlan, Step
 from ppo_mx.envs.make import make_env, make_watched_env
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError
-from ppo_mx.recipe import Recipe
 from ppo_mx.seeds import Stream
 
 

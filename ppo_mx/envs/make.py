@@ -5,10 +5,10 @@ from typing import Any
 
 import gymnasium as gym
 
-from ppo_mx import references
+from ppo_mx.config import references
+from ppo_mx.config.experiment import Recipe
 from ppo_mx.errors import InputError
 from ppo_mx.extras import install_hint, require_extra
-from ppo_mx.recipe import Recipe
 
 
 def make_env(recipe: Recipe, render_mode: str | None = None, **vector_request: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from ppo_mx.config import Config
+from ppo_mx.config.settings import Config
 from ppo_mx.envs.interface import EnvPlan, Step
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError

@@ -2,12 +2,12 @@
 
 from gymnasium.vector import VectorEnv
 
+from ppo_mx.config.experiment import Recipe
 from ppo_mx.envs.interface import EnvPlan, Envs
 from ppo_mx.envs.local import LocalEnvs
 from ppo_mx.envs.make import make_env
 from ppo_mx.envs.native import NativeEnvs
-from ppo_mx.envs.workers import WorkerEnvs
-from ppo_mx.recipe import Recipe
+from ppo_mx.envs.subprocesses import WorkerEnvs
 
 
 def open_envs(recipe: Recipe, plan: EnvPlan) -> Envs:

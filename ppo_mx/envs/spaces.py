@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from ppo_mx.config import Config
+from ppo_mx.config.schedules import highest
+from ppo_mx.config.settings import Config
 from ppo_mx.envs.actions import ContinuousActions, action_codec
 from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.errors import InputError
-from ppo_mx.schedules import highest
 
 
 class Spaces:

@@ -11,14 +11,14 @@ from gymnasium import spaces
 
 from experiments.cli import PPO_MX
 from ppo_mx import Config
-from ppo_mx.agent import Agent
-from ppo_mx.data.rollout import Batch, Decision
+from ppo_mx.algorithm.agent import Agent
+from ppo_mx.algorithm.ppo import plan_envs
+from ppo_mx.algorithm.rollout import Batch, Decision
+from ppo_mx.config.experiment import Recipe
 from ppo_mx.envs.open import open_envs
 from ppo_mx.envs.spaces import Spaces
-from ppo_mx.recipe import Recipe
-from ppo_mx.runtime import child_environment
-from ppo_mx.storage.folder import RunFolder
-from ppo_mx.training.trainer import plan_envs
+from ppo_mx.parallel.hardware import child_environment
+from ppo_mx.run_folder.folder import RunFolder
 
 ROOT = Path(__file__).parents[2]
 TINY = {"num_envs": 2, "horizon": 16, "epochs": 2, "minibatch_size": 16, "total_steps": 128, "eval_interval": 0}

@@ -7,11 +7,11 @@ from numpy.testing import assert_allclose
 
 import ppo_mx
 from helpers import SCHEDULED, flatten, new_agent, random_batch, tiny
-from ppo_mx.data.baseline import FittedBaseline
-from ppo_mx.data.normalization import RunningMoments
-from ppo_mx.nets.learner import Learner
-from ppo_mx.ranks import ALONE, Ranks
-from ppo_mx.training.trainer import Trainer
+from ppo_mx.algorithm.baseline import FittedBaseline
+from ppo_mx.algorithm.learner import Learner
+from ppo_mx.algorithm.normalization import RunningMoments
+from ppo_mx.algorithm.ppo import Trainer
+from ppo_mx.parallel.ranks import ALONE, Ranks
 
 ranks = Ranks.of_mpi_job()
 
@@ -33,7 +33,6 @@ for boundary in (13, 19):
     own = slice(boundary) if ranks.is_leader else slice(boundary, 20)
     for settings in ({}, {"standardize_advantages": "rollout"}, {"target_kl": 1e-7}):
         assert_allclose(results(ranks, own, **settings), results(ALONE, slice(20), **settings), atol=1e-5)
-
 
 
 class Unshuffled:

@@ -1,1 +1,0 @@
-"""One module for each ppo-mx command. Each has a `main(arguments)`."""

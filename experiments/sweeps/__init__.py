@@ -1,1 +1,0 @@
-"""Training seeds by a grid of settings."""

@@ -1,0 +1,1 @@
+"""PPO itself. Start at ppo.py."""

@@ -1,0 +1,48 @@
+"""Advantages and value targets."""
+
+import numpy as np
+
+from ppo_mx.parallel.ranks import ALONE, Ranks
+
+
+def generalized_advantages(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminated: np.ndarray,
+    ended: np.ndarray,
+    gamma: float,
+    gae_lambda: float,
+) -> np.ndarray:
+    """GAE (Schulman et al. 2016, arXiv:1506.02438). Every array is (T, N).
+
+    `next_values` are those of the true successors, and count unless the episode terminated.
+    With lambda 1, advantage + value is the bootstrapped discounted return.
+    """
+    shapes = {array.shape for array in (rewards, values, next_values, terminated, ended)}
+    if len(shapes) != 1 or rewards.ndim != 2:
+        raise ValueError(f"Expected arrays of one shape (T, N), got {shapes}.")
+    advantages = rewards.astype(np.float64) + gamma * np.where(terminated, 0.0, next_values) - values
+    carried = np.where(ended, 0.0, gamma * gae_lambda)
+    for time in reversed(range(len(rewards) - 1)):
+        advantages[time] += carried[time] * advantages[time + 1]
+    return advantages
+
+
+def moments(samples: np.ndarray, ranks: Ranks = ALONE) -> tuple[float, np.ndarray, np.ndarray]:
+    """Count, mean and variance along the first axis, over the samples of all ranks."""
+    count = float(ranks.sum(len(samples)))
+    mean = ranks.sum(samples.sum(axis=0, dtype=np.float64)) / count
+    return count, mean, ranks.sum(np.square(samples.astype(np.float64) - mean).sum(axis=0)) / count
+
+
+def standardize(advantages: np.ndarray, ranks: Ranks = ALONE) -> np.ndarray:
+    """Mean 0 and deviation 1. A lone sample is kept, as it would otherwise teach nothing."""
+    count, mean, variance = moments(advantages, ranks)
+    return advantages if count == 1 else (advantages - mean) / (np.sqrt(variance) + 1e-8)
+
+
+def explained_variance(values: np.ndarray, targets: np.ndarray, ranks: Ranks = ALONE) -> float | None:
+    """1 for perfect values, 0 for a constant, and None where the targets do not vary."""
+    _, _, (residual, total) = moments(np.stack([targets - values, targets], axis=1), ranks)
+    return float(1 - residual / total) if total > 0 else None

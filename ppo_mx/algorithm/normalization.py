@@ -1,0 +1,62 @@
+"""Running statistics that bring observations and rewards to unit scale."""
+
+from typing import Any
+
+import numpy as np
+
+from ppo_mx.algorithm.advantages import moments
+from ppo_mx.parallel.ranks import ALONE, Ranks
+
+OBSERVATION_LIMIT = 10.0
+
+
+class RunningMoments:
+    """Mean and variance of all samples so far; 0 and 1 before the first."""
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        self.count = 0.0
+        self.mean = np.zeros(shape)
+        self.variance = np.ones(shape)
+
+    def update(self, samples: np.ndarray, ranks: Ranks = ALONE) -> None:
+        count, mean, variance = moments(samples, ranks)
+        self.count += count
+        share, shift = count / self.count, mean - self.mean
+        self.mean = self.mean + share * shift
+        self.variance = (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2
+
+    def state(self) -> dict[str, Any]:
+        return {"count": self.count, "mean": np.array(self.mean), "variance": np.array(self.variance)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.count, self.mean, self.variance = state["count"], state["mean"], state["variance"]
+
+
+class ObservationNormalizer(RunningMoments):
+    @property
+    def deviation(self) -> np.ndarray:
+        return np.sqrt(self.variance + 1e-8)
+
+    def __call__(self, observations: np.ndarray) -> np.ndarray:
+        standardized = (observations - self.mean) / self.deviation
+        return standardized.clip(-OBSERVATION_LIMIT, OBSERVATION_LIMIT).astype(np.float32)
+
+
+class RewardScaler(RunningMoments):
+    """The moments of the running discounted return (Engstrom et al. 2020, arXiv:2005.12729)."""
+
+    @property
+    def scale(self) -> float:
+        # The floor keeps rewards sane where the return is all but constant.
+        return max(float(np.sqrt(self.variance)), 0.1 * abs(float(self.mean))) or 1.0
+
+
+def running_returns(
+    rewards: np.ndarray, ended: np.ndarray, carried: np.ndarray, gamma: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The discounted sum of each episode's rewards so far, (T, N), and what to carry on, (N,)."""
+    returns = np.empty(rewards.shape)
+    for time in range(len(rewards)):
+        returns[time] = gamma * carried + rewards[time]
+        carried = np.where(ended[time], 0.0, returns[time])
+    return returns, carried

@@ -1,0 +1,1 @@
+"""Running Gluon blocks: weights, gradients and optimisers. Nothing here knows PPO."""

@@ -1,0 +1,1 @@
+"""The ppo-mx command."""

@@ -1,0 +1,1 @@
+"""One module for each ppo-mx command."""

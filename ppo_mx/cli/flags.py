@@ -1,0 +1,120 @@
+"""Flags from dataclasses, through tyro."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import tyro
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
+
+from ppo_mx import Config, Schedule
+from ppo_mx.config.kinds import as_typed, setting_kinds
+from ppo_mx.errors import InputError, suggest
+
+Options = TypeVar("Options")
+Number = Annotated[str | None, tyro.conf.arg(metavar="N")]
+"""Kept as text for the config to read, so that 1e6 works."""
+HELP_FLAGS = {"-h", "--help"}
+
+
+def _metavar(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return "{" + ",".join(get_args(kind)) + "}"
+    names = {
+        Schedule: "X|START,END[,STEPS]",
+        tuple: "N,N,...",
+        bool: "{true,false}",
+        int: "N",
+        float: "X",
+        str: "TEXT",
+    }
+    return names.get(get_origin(kind) or kind) or next(filter(None, map(_metavar, get_args(kind))), "")
+
+
+_as_text = ConstructorRegistry()
+
+
+@_as_text.primitive_rule
+def _leave_reading_to_the_config(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
+    """A flag's text is then read by the same rules as a value in a module or in config.json."""
+    if info.type is bool or (isinstance(info.type, type) and issubclass(info.type, Config)):
+        return None
+    return PrimitiveConstructorSpec(
+        nargs="*",
+        metavar=_metavar(info.type),
+        instance_from_str=",".join,
+        is_instance=lambda value: True,
+        str_from_instance=lambda value: [as_typed(value)],
+    )
+
+
+def _flag_name(argument: str) -> str | None:
+    match = re.match(r"--([a-zA-Z][\w-]*)", argument)
+    return match[1].replace("_", "-") if match else None
+
+
+def _flag_names(kind: type) -> set[str]:
+    names = {"help"}
+    for name, field_kind in setting_kinds(kind).items():
+        names |= {name, f"no_{name}"} if field_kind is bool else {name}
+    return {name.replace("_", "-") for name in names}
+
+
+def _refuse_unknown_flags(arguments: Sequence[str], known: set[str]) -> None:
+    for name in map(_flag_name, arguments):
+        if name and name not in known:
+            raise InputError(f"There is no flag --{name}.{suggest(f'--{name}', (f'--{flag}' for flag in known))}")
+
+
+def parse_options(kind: type[Options], command: str, arguments: Sequence[str]) -> Options:
+    _refuse_unknown_flags(arguments, _flag_names(kind))
+    return tyro.cli(kind, args=arguments, prog=f"ppo-mx {command}", config=(tyro.conf.FlagCreatePairsOff,))
+
+
+def parse_with_settings(
+    kind: type[Options], config: Config, command: str, arguments: Sequence[str]
+) -> tuple[Options, Config]:
+    """A command's own options, and the config with a flag for each of its fields."""
+    _refuse_unknown_flags(arguments, _flag_names(kind) | _flag_names(type(config)))
+    if HELP_FLAGS.intersection(arguments):
+        with suppress(SystemExit):
+            parse_options(kind, command, ["--help"])
+        parse_settings(config, command, ["--help"])
+    own, settings = separate_flags(kind, arguments)
+    return parse_options(kind, command, own), parse_settings(config, command, settings)
+
+
+def separate_flags(kind: type, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The flags that belong to `kind`, and the others, each with its values."""
+    own: list[str] = []
+    others: list[str] = []
+    group = others
+    for argument in arguments:
+        if name := _flag_name(argument):
+            group = own if name in _flag_names(kind) else others
+        group.append(argument)
+    return own, others
+
+
+def parse_settings(config: Config, command: str, arguments: Sequence[str]) -> Config:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* does not match any type in Union")  # tyro misreads nested unions.
+        return tyro.cli(type(config), default=config, args=arguments, prog=f"ppo-mx {command}", registry=_as_text)
+
+
+def split_preset(command: str, arguments: Sequence[str]) -> tuple[str, list[str]]:
+    """The preset comes first, because it decides which flags there are."""
+    if arguments and not arguments[0].startswith("-"):
+        return arguments[0], list(arguments[1:])
+    if HELP_FLAGS.intersection(arguments):
+        return "discrete", ["--help"]
+    raise InputError(f"Name a preset or a .py file first, as in: ppo-mx {command} cartpole")
+
+
+def split_assignment(text: str, flag: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"{flag} takes NAME=VALUE, not {text!r}.")
+    return name.strip().replace("-", "_"), value

@@ -1,0 +1,48 @@
+"""The options of the commands that load a policy."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from tyro.conf import Positional, UseAppendAction, arg
+
+from ppo_mx.cli.flags import Number, split_assignment
+from ppo_mx.errors import InputError
+from ppo_mx.run.saved import SavedAgent, load_agent
+
+
+@dataclass(frozen=True)
+class PolicyOptions:
+    run: Positional[Path]
+    """A run folder, or one policy.safetensors."""
+    checkpoint: Literal["latest", "best"] = "latest"
+    """The latest weights, or those that scored best in the run's own evaluations."""
+
+
+@dataclass(frozen=True)
+class PlayOptions(PolicyOptions):
+    episodes: Number = None
+    """How many to play. By default the run's eval_episodes."""
+    seed: Number = None
+    """Picks the episodes and the sampled actions. By default the run's seed."""
+    deterministic: bool = False
+    """Take the most likely action. The run's eval_deterministic decides by default."""
+    sampled: bool = False
+    """Sample actions from the policy."""
+    max_steps: Number = None
+    """Cut an episode here. By default the run's eval_max_steps."""
+    set: Annotated[UseAppendAction[tuple[str, ...]], arg(metavar="NAME=VALUE")] = ()
+    """Change a setting for this command only, as in sticky_actions=0.25. May be repeated."""
+
+    def load(self) -> SavedAgent:
+        if self.deterministic and self.sampled:
+            raise InputError("Choose one of --deterministic and --sampled.")
+        deterministic = self.deterministic if self.deterministic or self.sampled else None
+        chosen = {
+            "eval_episodes": self.episodes,
+            "seed": self.seed,
+            "eval_deterministic": deterministic,
+            "eval_max_steps": self.max_steps,
+        }
+        settings = dict(split_assignment(text, "--set") for text in self.set)
+        return load_agent(self.run, self.checkpoint, **settings | {k: v for k, v in chosen.items() if v is not None})

@@ -1,0 +1,1 @@
+"""The settings of a run, and the user's code that they name."""

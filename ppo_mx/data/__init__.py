@@ -1,1 +1,0 @@
-"""Rollouts and the statistics drawn from them. NumPy only."""

@@ -1,1 +1,0 @@
-"""Everything that runs on MXNet. NDArrays do not leave this package."""

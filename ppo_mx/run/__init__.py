@@ -1,0 +1,1 @@
+"""The loop around the algorithm: evaluation, logs, checkpoints and signals."""

@@ -1,0 +1,47 @@
+"""Progress on stderr: a bar on a terminal, and plain lines anywhere else."""
+
+import sys
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from ppo_mx.messages import say
+from ppo_mx.run_folder.tables import Row
+
+
+class ProgressReport:
+    def __init__(self, first_step: int, total_steps: int, quiet: bool) -> None:
+        self._total_steps = total_steps
+        self._quiet = quiet
+        self._speed = 0.0
+        self._bar = Progress(
+            BarColumn(bar_width=20),
+            TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True),
+            redirect_stdout=False,
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task("", total=total_steps, completed=first_step)
+        self._on_terminal = sys.stderr.isatty() and not quiet
+        if self._on_terminal:
+            self._bar.start()
+
+    def note(self, message: str) -> None:
+        if not self._quiet:
+            say(message)
+
+    def show(self, metrics: Row, logged: bool) -> None:
+        step, speed = int(metrics["step"] or 0), metrics["steps_per_second"] or 1.0
+        self._speed = 0.9 * self._speed + 0.1 * speed if self._speed else speed
+        left = timedelta(seconds=round(max(self._total_steps - step, 0) / self._speed))
+        score = "-" if metrics["return_mean"] is None else f"{metrics['return_mean']:.1f}"
+        line = f"step {step:,}/{self._total_steps:,}  return {score}  {self._speed:,.0f} steps/s  {left} left"
+        if self._on_terminal:
+            self._bar.update(self._task, completed=step, description=line)
+        elif logged:
+            self.note(line)
+
+    def close(self) -> None:
+        if self._on_terminal:
+            self._bar.stop()

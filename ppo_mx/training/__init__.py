@@ -1,1 +1,0 @@
-"""The training loop, and what joins envs, agent and run folder to it."""

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from helpers import FRAMES, VECTORS, new_agent, tiny
+from ppo_mx import InputError
+from ppo_mx.backend.engine import mx
+from ppo_mx.networks import ActorCritic, ConvActorCritic
+
+nn = mx.gluon.nn
+
+
+def kernel_shapes(observations, **settings):
+    state = new_agent(tiny(**settings), observations).model.state()
+    return [array.shape for name, array in state.items() if name.endswith("weight")]
+
+
+def test_the_space_picks_the_network():
+    assert kernel_shapes(VECTORS) == [(64, 3), (64, 64), (2, 64), (64, 3), (64, 64), (1, 64)]
+    stacks = spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    assert kernel_shapes(stacks) == [(32, 4, 8, 8), (64, 32, 4, 4), (64, 64, 3, 3), (512, 3136), (2, 512), (1, 512)]
+
+
+def test_settings_override_it():
+    assert kernel_shapes(FRAMES, network="mlp", hidden_sizes=8, shared_trunk=True) == [(8, 7744), (2, 8), (1, 8)]
+
+
+@pytest.mark.parametrize(("layer", "gain"), [("trunk.1", 2**0.5), ("policy_head", 0.01), ("value_head", 1)])
+def test_orthogonal_gains(layer, gain):
+    weight = new_agent(tiny()).model.state()[f"network.{layer}.weight"]
+    assert weight @ weight.T / gain**2 == pytest.approx(np.eye(len(weight)), abs=1e-4)
+
+
+def test_a_hybridized_block_scales_bytes_itself():
+    block, frames = ConvActorCritic(4), np.full((2, *FRAMES.shape), 51, np.uint8)
+    block.initialize(mx.init.Xavier())
+    block.hybridize()
+    outputs, values = block(mx.nd.array(frames, dtype="uint8"))
+    assert (outputs.shape, values.shape) == ((2, 4), (2,))
+    expected = block.value_head(block.trunk(mx.nd.full(frames.shape, 0.2)))
+    assert values.asnumpy() == pytest.approx(expected.asnumpy().ravel(), rel=1e-4)
+
+
+def test_centering_removes_each_pictures_own_background():
+    signs = np.sign(np.arange(44) - 21.5) * np.ones((2, *FRAMES.shape))
+    frames = np.array([60, 200]).reshape(2, 1, 1, 1) + 51 * signs
+    block = ConvActorCritic(2, center=True)
+    block.initialize(mx.init.Xavier())
+    _, values = block(mx.nd.array(frames, dtype="uint8"))
+    expected = block.value_head(block.trunk(mx.nd.array(1.6 * signs)))  # 8 * 51 / 255
+    assert values.asnumpy() == pytest.approx(expected.asnumpy().ravel(), rel=1e-3)
+    dark, bright = new_agent(tiny(center_pictures=True), FRAMES).model.forward(frames.astype(np.uint8))[1]
+    assert dark == pytest.approx(bright, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (lambda: "a block", "HybridBlock"),
+        (lambda width: None, "may ask by name"),
+        (lambda: nn.Dense(2), "must return outputs of shape"),
+        (lambda: ActorCritic(5, lambda: nn.Dense(4), shared_trunk=True), r"shape \(B, 2\)"),
+        (lambda: ActorCritic(2, lambda: nn.Conv2D(4, 3), shared_trunk=True), "cannot take observations"),
+        (lambda: ActorCritic(2, nn.BatchNorm, shared_trunk=True), "BatchNorm"),
+    ],
+)
+def test_a_block_that_breaks_the_contract_is_refused(factory, message):
+    with pytest.raises(InputError, match=message):
+        new_agent(tiny(network_factory=factory))

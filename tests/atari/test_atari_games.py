@@ -1,0 +1,115 @@
+"""The real emulator."""
+
+import json
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import ppo_mx
+from atari import AtariConfig, make_env
+from atari.games import find_game
+from helpers import TINY_FLAGS, always, column, training_envs
+from ppo_mx.algorithm.collector import Collector
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"env": "Pong", "frame_height": 78, "frame_width": 60, "crop": (12, 6, 0, 0)},
+        {"env": "MsPacman", "grayscale": False, "frame_stack": 2, "frame_skip": 3, "max_pool": False},
+        {"fresh_start_on_life_loss": True},
+        {"fresh_start_on_life_loss": True, "grayscale": False, "frame_stack": 3, "crop": (12, 6, 0, 0)},
+    ],
+    ids=str,
+)
+def test_both_back_ends_give_the_same_frames_and_rewards(settings):
+    config = AtariConfig(noop_max=0, **settings)
+    with closing(make_env(config)) as ours, closing(make_env(config, num_envs=1)) as native:
+        assert np.array_equal(ours.reset(seed=1)[0], native.reset(seed=1)[0][0])
+        rewarded = False
+        for action in np.random.default_rng(1).integers(ours.action_space.n, size=400):
+            frames, reward, over, _, info = ours.step(action)
+            native_frames, rewards, native_over, _, native_info = native.step(np.array([action]))
+            assert (reward, over) == (rewards[0], native_over[0])
+            assert all(info[key] == native_info[key][0] for key in ("learner_reward", "learner_terminated"))
+            assert np.array_equal(ours.reset()[0] if over else frames, native_frames[0])
+            rewarded |= reward != 0
+        assert rewarded
+
+
+def test_fresh_starts_serve_every_ball_of_each_env():
+    with closing(make_env(AtariConfig(fresh_start_on_life_loss=True), num_envs=2)) as games:
+        games.reset(seed=[1, 2])
+        lives_lost, games_over = np.zeros(2, int), np.zeros(2, int)
+        while not games_over.all():
+            stacks, _, over, truncated, info = games.step(np.array([0, 2]))  # Neither ever fires.
+            assert not truncated.any()
+            begins = info["learner_terminated"] | over
+            assert (~stacks[:, -2].any(axis=(1, 2))).tolist() == begins.tolist()
+            lives_lost += info["learner_terminated"] & (games_over == 0)
+            games_over += over
+    assert lives_lost.tolist() == [4, 4]
+
+
+def test_a_lost_life_leaves_the_bricks():
+    env = make_env(AtariConfig())
+    env.reset(seed=0)
+    rng, lives, bricks, score, over = np.random.default_rng(3), [5], [], 0, False
+    while not over:
+        _, reward, over, _, info = env.step(rng.integers(4))
+        score += reward
+        lives += [info["lives"]] * bool(info["learner_terminated"])
+        bricks.append(np.unpackbits(env.unwrapped.ale.getRAM()[:36]).sum())
+    assert lives == [5, 4, 3, 2, 1]
+    assert score > 0
+    assert bricks == sorted(bricks, reverse=True)
+    assert bricks[-1] < bricks[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "rom", "sticky"),
+    [
+        ("Breakout", "breakout", 0),
+        ("breakout", "breakout", 0),
+        ("ALE/Breakout-v5", "breakout", 0.25),
+        ("BreakoutNoFrameskip-v4", "breakout", 0),
+        ("MsPacman", "ms_pacman", 0),
+        ("ms_pacman", "ms_pacman", 0),
+        ("Q*bert", "qbert", 0),
+        ("SPACE INVADERS", "space_invaders", 0),
+    ],
+)
+def test_game_names(name, rom, sticky):
+    assert find_game(name) == (rom, sticky)
+
+
+def test_one_step_is_four_frames():
+    env = make_env(AtariConfig(env="ALE/Breakout-v5"))
+    env.reset(seed=0)
+    before = env.unwrapped.ale.getEpisodeFrameNumber()
+    env.step(0)
+    assert env.unwrapped.ale.getEpisodeFrameNumber() == before + 4
+
+
+def test_a_standard_rollout_takes_29_megabytes():
+    with closing(training_envs(AtariConfig(num_envs=8))) as envs:
+        collector = Collector(envs, 128, None, 8)
+        collector.start()
+        assert collector.collect(always(0), 0).observations.nbytes == 28_901_376
+
+
+@pytest.mark.parametrize("preset", ["atari", "breakout", "breakout-classic", "pong"])
+def test_a_preset_trains_and_says_how(cli, preset):
+    trained = cli("train", preset, *TINY_FLAGS, "--total-steps=32", "--env=ALE/Qbert-v5", "--run-dir=run")
+    assert "sticky actions 0.25" in trained.err
+    assert "float32" in trained.err or "bfloat16" in trained.err
+    assert np.isfinite(column("run", "loss")).all()
+    assert ppo_mx.load("run").action_space.n == 6
+
+
+def test_a_policy_that_never_fires_ends_at_the_cap(cli):
+    cli("train", "breakout", *TINY_FLAGS, "--total-steps=32", "--run-dir=run")
+    result = json.loads(cli("evaluate", "run", "--json", "--episodes=2", "--set", "max_frames=80").out)
+    assert (result["capped"], result["lengths"], result["deterministic"]) == (2, [20, 20], False)

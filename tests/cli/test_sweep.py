@@ -1,0 +1,34 @@
+import csv
+
+from helpers import TINY_FLAGS, column, is_gone, saved_steps, started, wait_until
+from ppo_mx.cli.grid import read_seeds
+
+
+def test_seeds_as_people_type_them():
+    assert read_seeds(["1-3,7", "2", "9"]) == [1, 2, 3, 7, 9]
+
+
+def test_one_failure_does_not_stop_the_others(cli, tmp_path):
+    sweep = ["sweep", "cartpole", *TINY_FLAGS, "--seeds=1", "--sweep-dir=sweep", "--grid", "learning-rate", "1e30", "0"]
+    outcome = cli(*sweep)
+    assert (outcome.status, "1 of 2 runs failed" in outcome.err) == (1, True)
+    with (tmp_path / "sweep/scores.csv").open() as file:
+        failed, scored = csv.DictReader(file)
+    assert (failed["seeds"], scored["settings"], scored["seeds"]) == ("0", "learning_rate=0", "1")
+    assert f"{float(scored['mean']):.2f}" in outcome.out
+    assert (tmp_path / "sweep/curves.png").exists()
+    assert "has gamma 0.98, not 0.5" in cli(*sweep, "--gamma=0.5").err
+
+
+def test_an_interrupted_sweep_skips_and_resumes(cli):
+    sweep = ["sweep", "cartpole", *TINY_FLAGS, "--total-steps=6400", "--seeds=1-2", "--jobs=1", "--sweep-dir=sweep"]
+    with started(*sweep) as process:
+        wait_until(lambda: column("sweep/seed=2", "step"))
+        (trial,) = process.children()
+        process.terminate()
+        assert process.wait(60) == 130
+        assert is_gone(trial)
+    outcome = cli(*sweep)
+    assert "1 of 2 runs are finished" in outcome.err
+    assert "Resuming seed=2" in outcome.err
+    assert (outcome.status, saved_steps("sweep/seed=2")[-1]) == (0, 6400)

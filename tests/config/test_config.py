@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from experiments.presets import find_recipe, preset_names
+from ppo_mx import Config, InputError, Schedule
+from ppo_mx.cli.flags import parse_settings
+from ppo_mx.config.experiment import Recipe
+from ppo_mx.config.kinds import as_typed, setting_kinds
+from ppo_mx.config.schedules import value_at
+
+
+@pytest.mark.parametrize("typed", [1e6, "1e6", "1E6", "1_000_000", "1,000,000", "1000000.0"])
+def test_step_counts(typed):
+    steps = Config(total_steps=typed).total_steps
+    assert (steps, type(steps)) == (1_000_000, int)
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "expected"),
+    [
+        ("--total_steps 1e6", "total_steps", 1_000_000),
+        ("--total-steps=1_000", "total_steps", 1000),
+        ("--epsilon 0.1", "epsilon", 0.1),
+        ("--epsilon 1,0.1,9e5", "epsilon", Schedule(1, 0.1, 900_000)),
+        ("--learning-rate 1e-3 0", "learning_rate", Schedule(1e-3, 0)),
+        ("--hidden-sizes 32 16", "hidden_sizes", (32, 16)),
+        ("--hidden-sizes [32,16]", "hidden_sizes", (32, 16)),
+        ("--max-grad-norm None", "max_grad_norm", None),
+        ("--target-return -200", "target_return", -200),
+        ("--scale-rewards", "scale_rewards", True),
+        ("--no-eval-deterministic", "eval_deterministic", False),
+        ("--shared-trunk false", "shared_trunk", False),
+    ],
+)
+def test_flags(flags, name, expected):
+    assert parse_settings(Config(), "train", flags.split()) == Config(**{name: expected})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"gamma": 1.5}, {"horizon": 0}, {"epochs": 2.5}, {"epsilon": Schedule(2, 0)}, {"learning_rate": float("nan")}],
+    ids=str,
+)
+def test_a_wrong_value_is_named(settings):
+    with pytest.raises(InputError, match=f"^{next(iter(settings))} "):
+        Config(**settings)
+
+
+def test_a_misspelt_field_gets_a_suggestion():
+    with pytest.raises(InputError, match="Did you mean learning_rate"):
+        Config().replace(learnig_rate=1)
+
+
+@pytest.mark.parametrize(("step", "epsilon"), [(0, 1), (450_000, 0.55), (900_000, 0.1), (5_000_000, 0.1)])
+def test_the_classic_schedule(step, epsilon):
+    assert value_at(find_recipe("breakout-classic").config.epsilon, step, 10_000_000) == pytest.approx(epsilon)
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_a_preset_survives_json_and_flags(preset):
+    recipe = find_recipe(preset).settled()
+    config = recipe.config
+    assert Recipe.from_data(json.loads(json.dumps(recipe.to_data()))) == recipe
+    assert config.replace(**{name: as_typed(getattr(config, name)) for name in setting_kinds(type(config))}) == config

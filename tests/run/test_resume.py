@@ -1,0 +1,79 @@
+import json
+import shutil
+
+import pytest
+
+import ppo_mx
+from atari import AtariConfig
+from benchmarks.kills import disturb
+from helpers import TINY, assert_same_run, column, saved_steps, toy
+from ppo_mx import Schedule
+from ppo_mx.envs import episodes
+from ppo_mx.run_folder.folder import RunFolder
+
+STATEFUL = {"normalize_observations": True, "scale_rewards": True, "learning_rate": Schedule(0.01, 0)}
+
+
+def stop_at(step):
+    return [lambda iteration: iteration.step >= step and iteration.stop()]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"epsilon": Schedule(1, 0)},
+        {"env": "LunarLander-v3", "env_workers": 1},
+        {"env": "Hopper-v5", "value_loss": "huber", "weight_decay": 0.01},
+        {"env": "Pendulum-v1", "paths": 3, "max_path_length": 10, "baseline": "fitted", "action_bounding": "tanh"},
+    ],
+    ids=str,
+)
+def test_a_moved_run_resumes_exactly(train, tmp_path, settings):
+    settings = {**STATEFUL, "log_interval": 1, **settings}
+    calm = train("calm", **settings)
+    moved = ppo_mx.resume(train(callbacks=stop_at(60), **settings).rename(tmp_path / "déjà vu"))
+    assert_same_run(calm, moved)
+    assert column(calm, "loss") == column(moved, "loss")
+    starts = json.loads((moved / "run.json").read_text())["starts"]
+    assert [start["step"] for start in starts] == [0, column(calm, "step")[1]]
+
+
+@pytest.mark.parametrize(("scenario", "kills"), [("CartPole", 3), ("Atari wrappers", 2)])
+def test_killed_runs_end_as_if_left_alone(tmp_path, scenario, kills):
+    outcome = disturb(scenario, kills, tmp_path)
+    assert outcome.kills > 0
+    assert outcome.identical
+
+
+def test_a_run_without_a_checkpoint_starts_again(train):
+    run = train()
+    shutil.rmtree(run / "checkpoints")
+    assert_same_run(ppo_mx.resume(run), train("calm"))
+    assert column(run, "step") == [32, 128]
+
+
+def test_extending_stretches_only_schedules_without_a_duration(cli, train):
+    run = train(log_interval=1, total_steps=64, learning_rate=Schedule(0.004, 0), epsilon=Schedule(1, 0, 64))
+    assert "is finished" in cli("resume", run).err
+    assert cli("resume", run, "--total-steps", "1.28e2").status == 0
+    assert column(run, "learning_rate") == pytest.approx([0.004, 0.002, 0.002, 0.001])
+    assert column(run, "epsilon") == [1, 0.5, 0, 0]
+
+
+def test_an_env_that_does_not_repeat_itself_begins_afresh(cli, train):
+    run = train(env=toy("Unseeded"), callbacks=stop_at(64))
+    assert "did not repeat itself" in cli("resume", run).err
+    assert saved_steps(run) == [64, 128]
+
+
+def test_a_long_episode_begins_afresh(cli, train, monkeypatch):
+    monkeypatch.setattr(episodes, "MAX_REPLAY_STEPS", 20)
+    assert "too long to replay" in cli("resume", train(env=toy("Endless"), callbacks=stop_at(64))).err
+
+
+def test_the_native_back_end_keeps_all_but_its_games(cli):
+    config = AtariConfig(**TINY, frame_height=36, frame_width=36)
+    run = ppo_mx.train(config, "run", callbacks=stop_at(64))
+    assert "native vector env cannot be replayed" in cli("resume", run).err
+    (training,) = RunFolder(run).checkpoints.read_first_whole([128], ("training.safetensors",))
+    assert training["adam"]["count"] == 16

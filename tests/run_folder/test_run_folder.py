@@ -1,0 +1,86 @@
+"""Nothing is lost."""
+
+import json
+import resource
+
+import numpy as np
+import pytest
+
+import ppo_mx
+from experiments.cli import PPO_MX
+from helpers import TINY_FLAGS, assert_same_run, run_process, saved_steps
+from ppo_mx.run_folder import archive
+from ppo_mx.run_folder.folder import RunFolder
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_new_run_never_overwrites(cli, train):
+    run = train()
+    before = contents(run)
+    outcome = cli("train", "cartpole", "--run-dir", run)
+    assert (outcome.status, contents(run)) == (2, before)
+    assert "already holds a run" in outcome.err
+
+
+def test_two_trainers_cannot_share_a_folder(train, tmp_path):
+    with pytest.raises(ppo_mx.InputError, match="Another process is training"):
+        train(callbacks=[lambda _: ppo_mx.resume(tmp_path / "run")])
+
+
+@pytest.mark.parametrize("name", ["policy", "training"])
+@pytest.mark.parametrize("damage", [lambda data: data[:100], lambda data: data[:-1] + bytes([data[-1] ^ 1])])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(cli, train, name, damage):
+    run = train(checkpoint_interval=64)
+    file = RunFolder(run).checkpoints.path(128) / f"{name}.safetensors"
+    file.write_bytes(damage(file.read_bytes()))
+    assert ppo_mx.load(run).step == (64 if name == "policy" else 128)
+    assert f"{file} is damaged" in cli("resume", run).err
+    assert_same_run(run, train("calm"))
+
+
+def test_a_newer_format_is_refused(cli, train):
+    config = train() / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format": 99}))
+    for command in ("resume", "evaluate"):
+        outcome = cli(command, config.parent)
+        assert outcome.status == 2
+        assert "has format 99" in outcome.err
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(train):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    run = train()
+    result = run_process(*PPO_MX, "resume", run, "--total-steps=256", preexec_fn=limit_file_size)
+    assert result.returncode == 1
+    assert "Cannot write" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-0000000128"]
+    assert_same_run(ppo_mx.resume(run, total_steps=256), train("calm", total_steps=256))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(train, encoding):
+    config = train() / "config.json"
+    config.write_text(
+        config.read_text().replace('"total_steps": 128', '"total_steps": 1.6e2'), encoding, newline="\r\n"
+    )
+    assert saved_steps(ppo_mx.resume(config.parent))[-1] == 160
+
+
+def test_awkward_paths(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    outcome = cli("train", "cartpole", *TINY_FLAGS, "--run-dir=~/my runs/größe [1]")
+    assert outcome.out == f"{tmp_path}/my runs/größe [1]\n"
+    assert cli("evaluate", "~/my runs/größe [1]").status == 0
+
+
+def test_an_archive_keeps_arrays_of_any_order(tmp_path):
+    array = np.arange(6.0).reshape(2, 3).T
+    (tmp_path / "file").write_bytes(archive.to_bytes({"nested": [{"array": array}, None]}))
+    first, second = archive.read(tmp_path / "file")["nested"]
+    assert (first["array"].tolist(), second) == (array.tolist(), None)

@@ -1,0 +1,30 @@
+import shutil
+import struct
+
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+import ppo_mx
+from helpers import column
+from ppo_mx.run_folder.folder import RunFolder
+
+
+def read_events(path):
+    data = path.read_bytes()
+    while data:  # Each record is a length, its checksum, the event and its checksum.
+        (length,) = struct.unpack_from("<Q", data)
+        yield Event.FromString(data[12 : 12 + length])
+        data = data[16 + length :]
+
+
+def test_events_mirror_the_log_after_a_resume(train):
+    run = train(tensorboard=True, log_interval=1, checkpoint_interval=64)
+    shutil.rmtree(RunFolder(run).checkpoints.path(128))
+    (file,) = ppo_mx.resume(run).glob("events.out.tfevents.*")
+    values = [(event.step, value) for event in read_events(file) for value in event.summary.value]
+    steps, losses = zip(
+        *((step, value.simple_value) for step, value in values if value.tag == "train/loss"), strict=True
+    )
+    assert steps == (32, 64, 96, 128)
+    assert losses == pytest.approx(column(run, "loss"))
+    assert any(b"gae_lambda" in value.metadata.plugin_data.content for _, value in values)

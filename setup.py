@@ -5,10 +5,12 @@ from setuptools import find_packages, setup
 EXTRAS = {
     "box2d": ["box2d>=2.3.10", "pygame-ce>=2.5"],
     "mujoco": ["mujoco>=3.2", "imageio>=2.34", "packaging"],
-    "mpi": ["mpi4py>=4.0", "mpich>=4.2"],
+    "mpi": ["mpi4py>=4.1", "mpich>=4.2"],
     "plot": ["matplotlib>=3.8", "scipy>=1.15"],
     "video": ["imageio-ffmpeg>=0.5", "pillow>=10", "pygame-ce>=2.5"],
     "tensorboard": ["tensorboardX>=2.6"],
+    "tune": ["optuna>=4,<5", "matplotlib>=3.8", "scipy>=1.15"],
+    "minigrid": ["minigrid>=3.1"],
     # MXNet's exporter uses onnx.mapping, which 1.19 removed.
     "onnx": ["onnx>=1.16,<1.19", "onnxruntime>=1.18"],
 }
@@ -25,7 +27,7 @@ setup(
     packages=find_packages(include=["ppo_mx*", "atari*", "experiments*"]),
     package_data={
         "ppo_mx": ["py.typed"],
-        "atari": ["py.typed"],
+        "atari": ["py.typed", "scores.csv"],
         "experiments": ["pretrained/*/*.json", "pretrained/*/*.csv", "pretrained/*/checkpoints/*/*"],
     },
     install_requires=[
@@ -35,6 +37,7 @@ setup(
         "gymnasium[atari]>=1.4,<2",
         "ale-py>=0.12.1,<0.13",
         "opencv-python-headless>=4.8",
+        "cloudpickle>=2",
         "psutil>=5.9",
         "pydantic>=2.7,<3",
         "rich>=13",

@@ -1,13 +1,29 @@
 """The settings that Atari adds."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from atari.games import find_game
+from atari.games import find_game, title_of
+from atari.scores import reference_scores
 from ppo_mx import Config, InputError
 from ppo_mx.config.kinds import Count, CountOrZero, Factory, Fraction, Margins
+from ppo_mx.envs.open import evaluates_natively
 
 SCREEN_HEIGHT, SCREEN_WIDTH = 210, 160
+MAX_FRAME_STACK, MAX_GAMES = 256, 1024
+PREPROCESSING = (
+    *(
+        "full_action_space",
+        "mode",
+        "difficulty",
+        "sticky_actions",
+        "noop_max",
+        "fire_on_reset",
+        "frame_skip",
+        "max_pool",
+    ),
+    *("grayscale", "frame_height", "frame_width", "crop", "frame_stack", "fresh_start_on_life_loss", "max_frames"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +40,13 @@ class AtariConfig(Config):
     """An evaluation game is cut at this many steps, unless max_frames cuts it first."""
 
     backend: Literal["native", "wrappers"] = "native"
-    """Train on ale-py's C++ vector env, or on atari/wrappers.py, which you can edit and which resumes exactly."""
+    """Play on ale-py's C++ vector env, or on atari/wrappers.py, which you can edit."""
+    full_action_space: bool = False
+    """Offer all 18 actions, and not only those that do something in this game."""
+    mode: CountOrZero | None = None
+    """The game's variant. ale-py's vector env cannot set one, so it is played on the wrappers."""
+    difficulty: CountOrZero | None = None
+    """The console's difficulty switches. These too need the wrappers."""
     noop_max: CountOrZero = 30
     """A game begins after a random number of idle frames, fewer than this."""
     fire_on_reset: bool = True
@@ -45,6 +67,8 @@ class AtariConfig(Config):
     """Frames in an observation."""
     clip_rewards: bool = True
     """The learner sees only each reward's sign. Scores stay raw."""
+    root_rewards: bool = False
+    """Without clip_rewards, the learner sees each reward's signed square root."""
     terminal_on_life_loss: bool = True
     """The learner sees a lost life as an episode's end. The game goes on."""
     fresh_start_on_life_loss: bool = False
@@ -65,9 +89,29 @@ class AtariConfig(Config):
             )
         if sum(self.crop[:2]) >= self.frame_height or sum(self.crop[2:]) >= self.frame_width:
             raise InputError(f"crop {self.crop} leaves nothing of a {self.frame_height}x{self.frame_width} frame.")
+        if self.frame_stack > MAX_FRAME_STACK or self.num_envs > MAX_GAMES:
+            raise InputError(f"On Atari the limits are a frame_stack of {MAX_FRAME_STACK} and {MAX_GAMES:,} num_envs.")
+        if self.root_rewards and self.clip_rewards:
+            raise InputError("root_rewards would do nothing to clipped rewards. Set --clip-rewards false.")
         if max(self.max_frames, self.noop_max, self.frame_skip) >= 2**31 - 1:
             raise InputError("max_frames, noop_max and frame_skip must fit the emulator's 32-bit counters.")
         return self if self.sticky_actions is not None else self.replace(sticky_actions=game.sticky_actions)
 
-    def _env_summary(self) -> str:
-        return f"{self.env} (frame skip {self.frame_skip}, sticky actions {self.sticky_actions:g})"
+    def _env_name(self, built: str) -> str:
+        return title_of(find_game(self.env).rom) if built == "Emulator" else built
+
+    def _env_details(self) -> str:
+        backend = "ale-py's vector env" if evaluates_natively(self) else "atari/wrappers.py"
+        backend = backend if self.env_factory == AtariConfig.env_factory else "your env_factory"
+        return f" (frame skip {self.frame_skip}, sticky actions {self.sticky_actions:g}, {backend})"
+
+    def _has_pausable_envs(self) -> bool:
+        return self.backend == "native" and self.mode is None and self.difficulty is None
+
+    def _preprocessing(self) -> dict[str, Any]:
+        settled = self._settled()
+        return {"rom": find_game(self.env).rom, **{name: getattr(settled, name) for name in PREPROCESSING}}
+
+    def _benchmark_task(self) -> tuple[str, float, float] | None:
+        title = title_of(find_game(self.env).rom)
+        return (title, *reference_scores()[title]) if title in reference_scores() else None

@@ -6,6 +6,14 @@ import gymnasium as gym
 import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode, roms
 
+from ppo_mx.errors import InputError
+
+
+def _available(name: str, value: int, choices: list[int]) -> int:
+    if value not in choices:
+        raise InputError(f"This game has no {name} {value}. It has: {', '.join(map(str, choices))}.")
+    return value
+
 
 class Emulator(gym.Env[np.ndarray, int]):
     """A game depends on its seed and actions alone, so it can be replayed.
@@ -16,17 +24,29 @@ class Emulator(gym.Env[np.ndarray, int]):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 60}  # noqa: RUF012
 
     def __init__(
-        self, rom: str, sticky_actions: float = 0.0, grayscale: bool = True, render_mode: str | None = None
+        self,
+        rom: str,
+        sticky_actions: float = 0.0,
+        grayscale: bool = True,
+        render_mode: str | None = None,
+        *,
+        full_action_space: bool = False,
+        mode: int | None = None,
+        difficulty: int | None = None,
     ) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
         self.ale = ALEInterface()
         self.ale.setInt("random_seed", 0)
         self.ale.setFloat("repeat_action_probability", 0.0)  # Drawn in `step`, from the episode's seed.
         self.ale.loadROM(str(roms.get_rom_path(rom)))
+        if mode is not None:
+            self.ale.setMode(_available("mode", mode, self.ale.getAvailableModes()))
+        if difficulty is not None:
+            self.ale.setDifficulty(_available("difficulty", difficulty, self.ale.getAvailableDifficulties()))
         self._power_on = self.ale.cloneState(include_rng=True)
         self._sticky_actions = sticky_actions
         self._screen = self.ale.getScreenGrayscale if grayscale else self.ale.getScreenRGB
-        self._buttons = self.ale.getMinimalActionSet()
+        self._buttons = self.ale.getLegalActionSet() if full_action_space else self.ale.getMinimalActionSet()
         self._held = Action.NOOP
         self.render_mode = render_mode
         self.action_space = gym.spaces.Discrete(len(self._buttons))  # type: ignore[assignment]

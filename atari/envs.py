@@ -14,9 +14,12 @@ def make_env(
 ) -> gym.Env | gym.vector.VectorEnv:
     """One game in our wrappers. Given `num_envs`, and with the native back end, a vector env of that many."""
     config = config._settled()
-    if num_envs and config.backend == "native":
+    if num_envs and config._has_pausable_envs():
         return NativeAtari(config, num_envs, threads)
-    emulator = Emulator(find_game(config.env).rom, config.sticky_actions or 0.0, config.grayscale, render_mode)
+    switches = {name: getattr(config, name) for name in ("full_action_space", "mode", "difficulty")}
+    emulator = Emulator(
+        find_game(config.env).rom, config.sticky_actions or 0.0, config.grayscale, render_mode, **switches
+    )
     return wrap(emulator, config)
 
 
@@ -27,5 +30,5 @@ def wrap(game: gym.Env, config: AtariConfig) -> gym.Env:
     game = FrameSkip(game, config.frame_skip, config.max_pool)
     game = Resize(game, config.frame_height, config.frame_width, config.crop)
     game = FrameStack(game, config.frame_stack)
-    game = LearnerSignals(game, config.clip_rewards, config.terminal_on_life_loss)
+    game = LearnerSignals(game, config.clip_rewards, config.terminal_on_life_loss, config.root_rewards)
     return FreshStart(game, config.frame_stack, config.fire_on_reset) if config.fresh_start_on_life_loss else game

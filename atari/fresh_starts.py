@@ -1,8 +1,11 @@
 """Beginning each life as a game begins, for either back end."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+
+ALL = slice(None)
 
 
 def opening_press(meanings: Sequence[str], fire: bool) -> int | None:
@@ -22,19 +25,19 @@ class FreshStarts:
         self._press = press
         self._steps_since_loss = np.full(num_envs, np.inf)
 
-    def begin_games(self, envs: np.ndarray | slice = slice(None)) -> None:
+    def begin_games(self, envs: Any = ALL) -> None:
         self._steps_since_loss[envs] = np.inf
 
-    def count_step(self, life_lost: np.ndarray) -> None:
-        self._steps_since_loss = np.where(life_lost, 0, self._steps_since_loss + 1)
+    def count_step(self, life_lost: np.ndarray, envs: Any = ALL) -> None:
+        self._steps_since_loss[envs] = np.where(life_lost, 0, self._steps_since_loss[envs] + 1)
 
-    def pressed(self, actions: np.ndarray) -> np.ndarray:
-        """The press takes the place of a life's first action, as ale-py cannot step one env of a batch."""
-        return actions if self._press is None else np.where(self._steps_since_loss == 0, self._press, actions)
+    def pressed(self, actions: np.ndarray, envs: Any = ALL) -> np.ndarray:
+        """The press takes the place of a life's first action, so that it costs no step of its own."""
+        return actions if self._press is None else np.where(self._steps_since_loss[envs] == 0, self._press, actions)
 
-    def blank_earlier_lives(self, stacks: np.ndarray) -> None:
+    def blank_earlier_lives(self, stacks: np.ndarray, envs: Any = ALL) -> None:
         """`stacks` is (envs, frames x channels, height, width), oldest first, and is changed in place."""
         channels = stacks.shape[1] // self._frame_stack
-        stale_frames = self._frame_stack - 1 - self._steps_since_loss
-        for env in np.flatnonzero(stale_frames > 0):
-            stacks[env, : int(stale_frames[env]) * channels] = 0
+        stale_frames = self._frame_stack - 1 - self._steps_since_loss[envs]
+        for row in np.flatnonzero(stale_frames > 0):
+            stacks[row, : int(stale_frames[row]) * channels] = 0

@@ -18,13 +18,17 @@ class Game(NamedTuple):
     """What the id's version stands for."""
 
 
+def title_of(rom: str) -> str:
+    return rom.title().replace("_", "")
+
+
 def find_game(name: str) -> Game:
     """Accepts Breakout, breakout, ALE/Breakout-v5, BreakoutNoFrameskip-v4, MsPacman, ms_pacman and so on."""
     parts = re.fullmatch(
         r"(?:ale_py:)?(?:ale/)?(.*?)(?:noframeskip|deterministic)?(?:-v([045]))?", name.strip().lower()
     )
     title, version = parts.groups() if parts else (name, None)
-    by_title = {rom.title().replace("_", ""): rom for rom in roms.get_all_rom_ids()}
+    by_title = {title_of(rom): rom for rom in roms.get_all_rom_ids()}
     bare_title = re.sub(r"[\W_]", "", title)
     rom = next((rom for known, rom in by_title.items() if known.lower() == bare_title), None)
     if rom is None:

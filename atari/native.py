@@ -1,12 +1,13 @@
 """ale-py's C++ vector env, made to give what our wrappers give."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from ale_py import ALEInterface, LoggerMode
 from ale_py.vector_env import AtariVectorEnv
-from gymnasium.vector import AutoresetMode, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from atari.config import AtariConfig
@@ -15,40 +16,59 @@ from atari.games import find_game
 from atari.signals import learner_signals, lost_life
 from atari.wrappers import crop
 
+# A seeded reset reloads the ROM, which takes as long as 400 steps. But a resume replays all steps since the last one.
+REPLAYED_STEPS, FEWEST_STEPS_BETWEEN_SEEDS = 128_000, 6000
+UNSEEDED = -1
+Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
-class NativeAtari(VectorWrapper):
+
+def _vector_env(config: AtariConfig, num_envs: int, threads: int) -> Any:
+    return AtariVectorEnv(
+        find_game(config.env).rom,
+        num_envs,
+        num_threads=threads,
+        autoreset_mode=AutoresetMode.SAME_STEP,
+        max_num_frames_per_episode=config.max_frames,
+        repeat_action_probability=config.sticky_actions or 0.0,
+        full_action_space=config.full_action_space,
+        img_height=config.frame_height,
+        img_width=config.frame_width,
+        grayscale=config.grayscale,
+        stack_num=config.frame_stack,
+        frameskip=config.frame_skip,
+        maxpool=config.max_pool,
+        noop_max=config.noop_max,
+        use_fire_reset=config.fire_on_reset,
+        # Its own options for these lose the raw score, or restart the game at each lost life.
+        reward_clipping=False,
+        episodic_life=False,
+        life_loss_info=False,
+    )
+
+
+class NativeAtari(VectorEnv):
     """`config` must have been checked: ale-py hangs or crashes on bad sizes."""
+
+    metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
 
     def __init__(self, config: AtariConfig, num_envs: int, threads: int) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
-        games = AtariVectorEnv(
-            find_game(config.env).rom,
-            num_envs,
-            num_threads=min(threads, num_envs),
-            autoreset_mode=AutoresetMode.SAME_STEP,
-            max_num_frames_per_episode=config.max_frames,
-            repeat_action_probability=config.sticky_actions or 0.0,
-            img_height=config.frame_height,
-            img_width=config.frame_width,
-            grayscale=config.grayscale,
-            stack_num=config.frame_stack,
-            frameskip=config.frame_skip,
-            maxpool=config.max_pool,
-            noop_max=config.noop_max,
-            use_fire_reset=config.fire_on_reset,
-            # Its own options for these lose the raw score, or restart the game at each lost life.
-            reward_clipping=False,
-            episodic_life=False,
-            life_loss_info=False,
-        )
-        games.metadata = dict(games.metadata)  # ale-py shares one dict between all instances.
-        super().__init__(games)
-        self._config = config
-        press = opening_press([button.name for button in games.ale.get_action_set()], config.fire_on_reset)
+        # ale-py steps all of a vector's games. With a thread for each, each gets a vector, and rests when left out.
+        self._size = 1 if threads >= num_envs else num_envs
+        self._vectors = [
+            _vector_env(config, self._size, min(threads, self._size)) for _ in range(num_envs // self._size)
+        ]
+        self._config, self.num_envs = config, num_envs
+        self.steps_between_seeds = max(REPLAYED_STEPS // config.num_envs, FEWEST_STEPS_BETWEEN_SEEDS)
+        first = self._vectors[0]
+        press = opening_press([button.name for button in first.ale.get_action_set()], config.fire_on_reset)
         self._starts = FreshStarts(num_envs, config.frame_stack, press)
-        shape = self._arrange(np.zeros((1, *(games.single_observation_space.shape or ())), np.uint8)).shape[1:]
+        self._lives = np.zeros(num_envs, int)
+        shape = self._arrange(np.zeros((1, *first.single_observation_space.shape), np.uint8)).shape[1:]
         self.single_observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+        self.single_action_space = first.single_action_space
         self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
 
     def _arrange(self, stacks: np.ndarray) -> np.ndarray:
         if not self._config.grayscale:
@@ -56,24 +76,61 @@ class NativeAtari(VectorWrapper):
         return crop(stacks, self._config.crop)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        stacks, info = self.env.reset(seed=np.array(seed) if isinstance(seed, list) else seed)  # type: ignore[arg-type]
-        self._lives = info["lives"]
-        self._starts.begin_games()
-        return self._arrange(stacks), info
+        seeds = range(seed, seed + self.num_envs) if isinstance(seed, int) else seed
+        return self.reset_some([UNSEEDED] * self.num_envs if seeds is None else seeds, range(self.num_envs))
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def reset_some(self, seeds: Sequence[int], positions: Sequence[int]) -> tuple[np.ndarray, dict[str, Any]]:
+        """The first reset must be of all games. Positions rise."""
+        rows = np.array(positions)
+        if self._size == 1:
+            results = [self._vectors[row].ale.reset([0], [seed]) for row, seed in zip(rows, seeds, strict=True)]
+            stacks, lives = np.concatenate([stack for stack, _ in results]), [info["lives"][0] for _, info in results]
+        else:
+            stacks, info = self._vectors[0].ale.reset(rows, np.array(seeds))
+            stacks, lives = stacks[rows], info["lives"][rows]
+        self._lives[rows] = lives
+        self._starts.begin_games(rows)
+        return self._arrange(stacks), {"lives": self._lives[rows]}
+
+    def step(self, actions: np.ndarray) -> Step:
+        return self.step_some(actions, range(self.num_envs))
+
+    def _emulate(self, actions: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+        """Stacks, rewards, terminated, truncated, lives, and the last stacks of games that ended."""
+        all_actions = np.zeros(self.num_envs, np.int64)
+        all_actions[rows] = actions
+        numbers = rows if self._size == 1 else [0]
+        for number in numbers:
+            self._vectors[number].ale.send(all_actions[number : number + self._size], np.ones(self._size, np.float32))
+        received = [self._vectors[number].ale.recv() for number in numbers]
+        results = [[*arrays, info["lives"], info.get("final_obs", arrays[0])] for *arrays, info in received]
+        if self._size == 1:
+            return [np.concatenate(column) for column in zip(*results, strict=True)]
+        return results[0] if len(rows) == self.num_envs else [column[rows] for column in results[0]]
+
+    def step_some(self, actions: np.ndarray, positions: Sequence[int]) -> Step:
+        """A game that is left out may idle on, so it must be reset before it is played again."""
         if actions.min() < 0 or actions.max() >= self.single_action_space.n:  # type: ignore[attr-defined]
             raise ValueError(f"The actions {actions} are not all in {self.single_action_space}.")  # ale-py would hang.
-        stacks, rewards, terminated, truncated, info = self.env.step(self._starts.pressed(actions))
-        config, over = self._config, terminated | truncated
-        life_lost = lost_life(self._lives, info["lives"], over)
-        self._lives = info["lives"]
-        info |= learner_signals(rewards, life_lost, config.clip_rewards, config.terminal_on_life_loss)
-        self._starts.count_step(life_lost & config.fresh_start_on_life_loss)
-        if "final_obs" in info:
-            info["final_obs"] = self._arrange(info["final_obs"])
-            self._starts.blank_earlier_lives(info["final_obs"])
-        self._starts.begin_games(over)
+        config, rows = self._config, np.array(positions)
+        stacks, rewards, terminated, truncated, lives, finals = self._emulate(self._starts.pressed(actions, rows), rows)
+        over = terminated | truncated
+        life_lost = lost_life(self._lives[rows], lives, over)
+        self._lives[rows] = lives
+        info = {
+            "lives": lives,
+            **learner_signals(
+                rewards, life_lost, config.clip_rewards, config.terminal_on_life_loss, config.root_rewards
+            ),
+        }
+        self._starts.count_step(life_lost & config.fresh_start_on_life_loss, rows)
+        if over.any():
+            info["final_obs"] = self._arrange(finals)
+            self._starts.blank_earlier_lives(info["final_obs"], rows)
+            self._starts.begin_games(rows[over])
         stacks = self._arrange(stacks)
-        self._starts.blank_earlier_lives(stacks)
+        self._starts.blank_earlier_lives(stacks, rows)
         return stacks, rewards, terminated, truncated, info
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._vectors.clear()  # Their threads end with them.

@@ -11,11 +11,15 @@ def lost_life(lives_before: Any, lives: Any, game_over: Any) -> Any:
     return (lives < lives_before) & (lives > 0) & np.logical_not(game_over)
 
 
-def learner_signals(reward: Any, life_lost: Any, clip_rewards: bool, terminal_on_life_loss: bool) -> dict[str, Any]:
+def learner_signals(
+    reward: Any, life_lost: Any, clip_rewards: bool, terminal_on_life_loss: bool, root_rewards: bool = False
+) -> dict[str, Any]:
     """The `info` entries that ppo_mx trains on, for one env or for arrays of them."""
     signals = {}
     if clip_rewards:
         signals["learner_reward"] = np.sign(reward)
+    elif root_rewards:
+        signals["learner_reward"] = np.sign(reward) * np.sqrt(np.abs(reward, dtype=float))
     if terminal_on_life_loss:
         signals["learner_terminated"] = life_lost
     return signals

@@ -99,9 +99,11 @@ class FrameStack(gym.Wrapper):
 class LearnerSignals(gym.Wrapper):
     """Tell the learner, through `info`, of clipped rewards and lost lives. The game itself is unchanged."""
 
-    def __init__(self, env: gym.Env, clip_rewards: bool, terminal_on_life_loss: bool) -> None:
+    def __init__(
+        self, env: gym.Env, clip_rewards: bool, terminal_on_life_loss: bool, root_rewards: bool = False
+    ) -> None:
         super().__init__(env)
-        self._rules = (clip_rewards, terminal_on_life_loss)
+        self._rules = (clip_rewards, terminal_on_life_loss, root_rewards)
         self._lives = 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Reset:

@@ -5,7 +5,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from ppo_mx.analysis.curves import find_runs, read_curves
+from ppo_mx.analysis.curves import read_curves
+from ppo_mx.analysis.runs import find_runs
 from ppo_mx.run_folder.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]

@@ -1,7 +1,6 @@
 """How time and memory grow with the envs, the horizon and the run's length: python -m benchmarks.growth"""
 
-from benchmarks.measure import measure, print_table
-from experiments.presets import find_recipe
+from benchmarks.measure import measure, preset_config, print_table
 from ppo_mx.messages import say
 from ppo_mx.run_folder.provenance import hardware
 
@@ -11,7 +10,7 @@ FACTOR = 10
 
 
 def describe(preset: str) -> list[list[str]]:
-    config = find_recipe(preset).config
+    config = preset_config(preset)
     steps = ITERATIONS[preset] * config.num_envs * config.horizon
     cases = {
         "as it is": (steps, []),

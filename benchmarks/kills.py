@@ -4,7 +4,7 @@ import random
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,10 +18,13 @@ from ppo_mx.run_folder.folder import RunFolder
 
 MOMENTS = ("save", "training", "save", "training", "start")
 ROLLOUT = 128
+ATARI = ["atari", "--sticky-actions=0.25", "--epochs=1", "--frame-height=44", "--frame-width=44", "--hidden-sizes=64"]
 SCENARIOS = {
     "CartPole": ["cartpole", "--epochs=4"],
-    "LunarLander": ["lunarlander", "--epochs=4"],
-    "Atari wrappers": ["breakout", "--backend=wrappers", "--workers=1", "--sticky-actions=0.25"],
+    "MuJoCo": ["continuous", "--env=Hopper-v5", "--epochs=4"],
+    "Native Atari": [*ATARI, "--workers=1"],
+    "Native Atari, two workers": [*ATARI, "--workers=2"],
+    "Atari wrappers": [*ATARI, "--backend=wrappers", "--workers=1"],
 }
 
 
@@ -43,7 +46,7 @@ def _kill_at(moment: str, step: int, process: subprocess.Popen[bytes], folder: R
         began = time.time()
         # Until the run has rewound its log, the rows there are those of the last try.
         wait_for(lambda: folder.metrics.path.exists() and folder.metrics.path.stat().st_mtime > began, 0.01)
-        wait_for(lambda: any((row["step"] or 0) >= step for row in folder.metrics.read()), 0.005)
+        wait_for(lambda: any((row["step"] or 0) >= step for row in folder.metrics.rows()), 0.005)
         if moment == "save":
             wait_for(folder.checkpoints.partial.exists, 0.0001)
         else:
@@ -53,17 +56,17 @@ def _kill_at(moment: str, step: int, process: subprocess.Popen[bytes], folder: R
 
 def _fingerprint(folder: RunFolder) -> tuple[bytes, bytes, list[float | None]]:
     policy = folder.checkpoints.path(folder.checkpoints.steps()[-1]) / POLICY
-    return policy.read_bytes(), folder.episodes.path.read_bytes(), [row["loss"] for row in folder.metrics.read()]
+    return policy.read_bytes(), folder.episodes.path.read_bytes(), [row["loss"] for row in folder.metrics.rows()]
 
 
-def disturb(scenario: str, kills: int, scratch: Path, seed: int = 0) -> Outcome:
+def disturb(scenario: str, kills: int, scratch: Path, seed: int = 0, ppo_mx: Sequence[str] = PPO_MX) -> Outcome:
     rng, last_kill = random.Random(seed), ROLLOUT * 3 * kills
     calm, disturbed = RunFolder(scratch / "calm"), RunFolder(scratch / "disturbed")
-    train = [*PPO_MX, "train", *SCENARIOS[scenario], "--num-envs=4", f"--horizon={ROLLOUT // 4}", "--eval-interval=0"]
+    train = [*ppo_mx, "train", *SCENARIOS[scenario], "--num-envs=4", f"--horizon={ROLLOUT // 4}", "--eval-interval=0"]
     train += [f"--total-steps={last_kill + 12 * ROLLOUT}", "--log-interval=1", f"--checkpoint-interval={2 * ROLLOUT}"]
 
     def next_command() -> list[str]:
-        resume = [*PPO_MX, "resume", str(disturbed.path)]
+        resume = [*ppo_mx, "resume", str(disturbed.path)]
         return resume if disturbed.holds_run else [*train, f"--run-dir={disturbed.path}"]
 
     subprocess.run([*train, f"--run-dir={calm.path}"], check=True, capture_output=True)
@@ -82,7 +85,7 @@ def disturb(scenario: str, kills: int, scratch: Path, seed: int = 0) -> Outcome:
     return outcome
 
 
-def main(kills: int = 50, seed: int = 0) -> None:
+def main(kills: int = 200, seed: int = 0) -> None:
     """Exit with status 1 unless the weights, episode logs and losses are all equal, bit for bit."""
     outcomes = {}
     for scenario, share in zip(SCENARIOS, split_evenly(kills, len(SCENARIOS)), strict=True):

@@ -1,5 +1,6 @@
 """Timing one training process from outside."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from statistics import fmean
 import psutil
 
 from experiments.cli import PPO_MX
+from ppo_mx import Config
+from ppo_mx.analysis.formats import as_markdown
 from ppo_mx.run_folder.folder import RunFolder
 
 PHASES = ("env", "inference", "update")
@@ -22,20 +25,25 @@ PHASES = ("env", "inference", "update")
 class Measurement:
     steps_per_second: float
     peak_megabytes: float
-    first_step_seconds: float
+    start_up_seconds: float
+    """Until the first iteration has ended."""
     phase_shares: dict[str, float] = field(default_factory=dict)
 
 
+def preset_config(name: str) -> Config:
+    return importlib.import_module(f"experiments.hyperparams.{name.replace('-', '_')}").config._settled()
+
+
 def watch(command: Sequence[str], environment: Mapping[str, str]) -> tuple[float, float, str]:
-    """Run a command. Return when it began, the peak resident megabytes of all its processes, and its stdout."""
+    """Run a command. Return when it began, the peak proportional set size of its processes in MB, and its stdout."""
     began, peak = time.time(), 0
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = psutil.Popen(command, env={**os.environ, **environment}, stdout=output, stderr=errors)
         while process.poll() is None:
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
-            time.sleep(0.1)
+                peak = max(peak, sum(member.memory_full_info().pss for member in family))
+            time.sleep(0.5)  # Reading that size takes milliseconds from a core.
         if process.returncode:
             errors.seek(0)
             sys.stderr.write(errors.read())
@@ -50,20 +58,18 @@ def measure(preset: str, steps: int, flags: Sequence[str] = (), **environment: s
         fixed = ["--run-dir", run_dir, "--total-steps", str(steps), "--log-interval", "1", "--eval-interval", "0"]
         began, peak, _ = watch([*PPO_MX, "train", preset, *fixed, *flags], environment)
         folder = RunFolder(run_dir)
-        first, *rest = ({name: cell or 0.0 for name, cell in row.items()} for row in folder.metrics.read())
-        first_step_time = (folder.path / "run.json").stat().st_mtime  # It is written as the loop begins.
+        first, *rest = ({name: cell or 0.0 for name, cell in row.items()} for row in folder.metrics.rows())
+        loop_began = (folder.path / "run.json").stat().st_mtime  # It is written as the loop begins.
     seconds = rest[-1]["wall_seconds"] - first["wall_seconds"]
     shares = {phase: fmean(row[f"{phase}_seconds"] for row in rest) * len(rest) / seconds for phase in PHASES}
     return Measurement(
         (rest[-1]["step"] - first["step"]) / seconds,
         peak,
-        first_step_time - began,
+        loop_began + first["wall_seconds"] - began,
         {**shares, "rest": 1 - sum(shares.values())},
     )
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """As Markdown, ready for the docs."""
-    for cells in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(cells)} |")
-    print()
+    print(as_markdown([header, *rows]), end="\n\n")

@@ -1,16 +1,18 @@
-"""Time Stable-Baselines3 on the work of one of our presets. It runs in the peer's own venv.
+"""Time a peer on the work of one of our presets. It runs in the peer's own venv.
 
-Usage: python peer.py SETTINGS_JSON THREADS {DummyVecEnv,SubprocVecEnv}
+Usage: python peer.py SETTINGS_JSON {stable_baselines3.PPO,sbx.PPO,sb3_contrib.RecurrentPPO} THREADS {DummyVecEnv,SubprocVecEnv}
 """
 
 import json
+import os
+import pkgutil
 import sys
 import time
 from typing import Any
 
 import ale_py  # noqa: F401  (registers the games)
+import gymnasium as gym
 import torch
-from stable_baselines3 import PPO
 from stable_baselines3.common import env_util, vec_env
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -29,32 +31,45 @@ class Clock(BaseCallback):
         return True
 
 
-def make_agent(settings: dict[str, Any], vector_env: str = "DummyVecEnv", **more_settings: Any) -> PPO:
+def make_agent(
+    settings: dict[str, Any], agent: str = "stable_baselines3.PPO", vector_env: str = "DummyVecEnv", **more: Any
+) -> Any:
     options = {"n_envs": settings["num_envs"], "seed": 1, "vec_env_cls": getattr(vec_env, vector_env)}
     if "frame_stack" in settings:
         games = env_util.make_atari_env(f"{settings['env']}NoFrameskip-v4", **options)
         policy, envs = "CnnPolicy", vec_env.VecFrameStack(games, settings["frame_stack"])
     else:
-        policy, envs = "MlpPolicy", env_util.make_vec_env(settings["env"], **options)
-    return PPO(
+        wrapper = _without_velocities if settings["env_wrappers"] else None
+        policy, envs = "MlpPolicy", env_util.make_vec_env(settings["env"], wrapper_class=wrapper, **options)
+    if settings["normalize_observations"] or settings["scale_rewards"]:
+        envs = vec_env.VecNormalize(envs, True, settings["normalize_observations"], settings["scale_rewards"])
+    if settings["memory"] == "lstm":  # Its LSTM comes before the dense layers and ours after them, at equal sizes.
+        sizes = {"lstm_hidden_size": settings["memory_size"], "net_arch": settings["hidden_sizes"]}
+        policy, more = "MlpLstmPolicy", more | {"policy_kwargs": sizes}
+    rate = settings["learning_rate"]
+    return pkgutil.resolve_name(agent)(
         policy,
         envs,
         n_steps=settings["horizon"],
         n_epochs=settings["epochs"],
         batch_size=settings["minibatch_size"],
-        learning_rate=settings["learning_rate"][0],
+        learning_rate=rate[0] if isinstance(rate, list) else rate,
         clip_range_vf=settings["value_clip_range"],
         ent_coef=settings["entropy_weight"],
         gamma=settings["gamma"],
         gae_lambda=settings["gae_lambda"],
         device="cpu",
-        **more_settings,
+        **more,
     )
 
 
-def main(settings: dict[str, Any], threads: int, vector_env: str) -> None:
+def _without_velocities(env: gym.Env) -> gym.Env:
+    return gym.wrappers.TransformObservation(env, lambda state: state[::2], gym.spaces.Box(-5, 5, (2,)))
+
+
+def main(settings: dict[str, Any], name: str, threads: int, vector_env: str) -> None:
     torch.set_num_threads(threads)
-    agent = make_agent(settings, vector_env)
+    agent = make_agent(settings, name, vector_env)
     clock = Clock()
     agent.learn(settings["total_steps"], callback=clock)
     agent.env.close()
@@ -62,4 +77,6 @@ def main(settings: dict[str, Any], threads: int, vector_env: str) -> None:
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    if sys.argv[2].startswith("sbx"):  # JAX takes as many threads as it has cores.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[3])])
+    main(json.loads(sys.argv[1]), sys.argv[2], int(sys.argv[3]), sys.argv[4])

@@ -1,31 +1,34 @@
-"""Time ppo_mx and Stable-Baselines3 in turns, on the same work: python -m benchmarks.speed"""
+"""Time ppo_mx and its peers in turns, on the same work: python -m benchmarks.speed"""
 
 import itertools
 import json
 import subprocess
 import venv
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 import tyro
 
-from benchmarks.measure import Measurement, measure, print_table, watch
-from experiments.presets import find_recipe
+from benchmarks.limits import describe_limits
+from benchmarks.measure import Measurement, measure, preset_config, print_table, watch
+from ppo_mx.config.experiment import Experiment
 from ppo_mx.messages import say
 from ppo_mx.parallel.hardware import core_count
 from ppo_mx.run_folder.provenance import hardware
 
 # torch goes first, so that the peer does not pull in another build.
-PEER_PACKAGES = (["torch==2.13.0"], ["stable-baselines3==2.9.2", "gymnasium[atari]", "opencv-python-headless"])
-HALF_THE_CORES = max(core_count() // 2, 1)
+PEER_PACKAGES = (
+    ["torch==2.13.0"],
+    ["stable-baselines3==2.9.2", "sb3-contrib", "sbx-rl", "gymnasium[atari,mujoco]", "opencv-python-headless"],
+)
+SB3, SBX, RECURRENT = "stable_baselines3.PPO", "sbx.PPO", "sb3_contrib.RecurrentPPO"
 
 
 @dataclass(frozen=True)
 class Variant:
     name: str
     flags: tuple[str, ...] = ()
-    environment: dict[str, str] = field(default_factory=dict)
     preset: str | None = None
     """One to run in place of the peer's."""
 
@@ -34,7 +37,8 @@ class Variant:
 class Work:
     preset: str
     steps: int
-    variants: tuple[Variant, ...]
+    variants: tuple[Variant, ...] = (Variant("default"),)
+    peers: tuple[str, ...] = (SB3,)
 
 
 WORKS = (
@@ -45,30 +49,32 @@ WORKS = (
             Variant("default"),
             Variant("float32", ("--precision=float32",)),
             Variant("one process", ("--workers=1",)),
-            Variant(
-                "one process, float32, MXNet's own engine settings",
-                ("--workers=1", "--precision=float32", f"--threads={HALF_THE_CORES}"),
-                {"MXNET_ENGINE_TYPE": "ThreadedEnginePerDevice", "MXNET_OMP_MAX_THREADS": str(HALF_THE_CORES)},
-            ),
-            Variant("the `breakout` preset, which does less work a step", preset="breakout"),
+            Variant("the breakout preset, which does less work a step", preset="breakout"),
+            Variant("the atari-fast preset", preset="atari-fast"),
         ),
     ),
-    Work("cartpole", 20_480, (Variant("default"),)),
+    Work("cartpole", 30_720, peers=(SB3, SBX)),
+    Work("mujoco", 24_576, (Variant("default"), Variant("two workers", ("--workers=2",)))),
+    Work("cartpole-memory", 4096, peers=(RECURRENT,)),
 )
 
 
 @dataclass(frozen=True)
 class Peer:
     python: Path
+    agent: str
     threads: int
     vector_env: str
 
     def measure(self, preset: str, steps: int) -> Measurement:
-        settings = json.dumps(find_recipe(preset).replace(total_steps=steps).to_data())
+        """The first iteration, in which SBX compiles, counts as start-up."""
+        settings = json.dumps(Experiment(preset_config(preset).replace(total_steps=steps)).to_data())
         script = Path(__file__).with_name("peer.py")
-        began, peak, output = watch([str(self.python), str(script), settings, str(self.threads), self.vector_env], {})
-        (_, first_time), (warm_step, warm_time), *_, (last_step, last_time) = json.loads(output)
-        return Measurement((last_step - warm_step) / (last_time - warm_time), peak, first_time - began)
+        began, peak, output = watch(
+            [str(self.python), str(script), settings, self.agent, str(self.threads), self.vector_env], {}
+        )
+        _, (warm_step, warm_time), *_, (last_step, last_time) = json.loads(output)
+        return Measurement((last_step - warm_step) / (last_time - warm_time), peak, warm_time - began)
 
 
 def install_peer(folder: Path) -> Path:
@@ -80,44 +86,52 @@ def install_peer(folder: Path) -> Path:
     return python
 
 
-def fastest_peer(python: Path, work: Work) -> Peer:
-    thread_counts = {1, HALF_THE_CORES, core_count()}
-    peers = [Peer(python, *choice) for choice in itertools.product(thread_counts, ("DummyVecEnv", "SubprocVecEnv"))]
+def fastest_peer(python: Path, agent: str, work: Work) -> Peer:
+    thread_counts = {1, max(core_count() // 2, 1), core_count()}
+    choices = itertools.product(thread_counts, ("DummyVecEnv", "SubprocVecEnv"))
+    peers = [Peer(python, agent, *choice) for choice in choices]
     return max(peers, key=lambda peer: peer.measure(work.preset, work.steps * 3 // 8).steps_per_second)
 
 
-def describe(name: str, runs: list[Measurement], peer_runs: list[Measurement]) -> list[str]:
-    ratios = [ours.steps_per_second / theirs.steps_per_second for ours, theirs in zip(runs, peer_runs, strict=True)]
+def describe(name: str, runs: list[Measurement], by_peer: list[list[Measurement]]) -> list[str]:
+    def ratio(peer_runs: list[Measurement]) -> str:
+        ratios = [ours.steps_per_second / theirs.steps_per_second for ours, theirs in zip(runs, peer_runs, strict=True)]
+        return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
     shares = [f"{median(run.phase_shares[phase] for run in runs):.0%}" for phase in runs[0].phase_shares]
     return [
         name,
         f"{median(run.steps_per_second for run in runs):,.0f}",
-        f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        *map(ratio, by_peer),
         f"{max(run.peak_megabytes for run in runs):,.0f}",
-        f"{median(run.first_step_seconds for run in runs):.1f}",
+        f"{median(run.start_up_seconds for run in runs):.1f}",
         " / ".join(shares),
     ]
 
 
-def main(rounds: int = 3, peer_venv: Path = Path(".venv-peer")) -> None:
-    """Print medians over the rounds. Each ratio is taken within its round."""
+def main(rounds: int = 3, only: tuple[str, ...] = (), peer_venv: Path = Path(".venv-peer")) -> None:
+    """Print medians over the rounds. Each ratio is taken within its round. --only names presets."""
     python = install_peer(peer_venv)
     print(f"{hardware()}\n")
-    for work in WORKS:
-        peer = fastest_peer(python, work)
-        peer_runs: list[Measurement] = []
+    for work in (work for work in WORKS if work.preset in only or not only):
+        peers = [fastest_peer(python, agent, work) for agent in work.peers]
+        peer_runs: dict[str, list[Measurement]] = {
+            f"{p.agent} ({p.vector_env}, threads {p.threads})": [] for p in peers
+        }
         our_runs: dict[str, list[Measurement]] = {variant.name: [] for variant in work.variants}
         for number in range(rounds):
             say(f"{work.preset}: round {number + 1} of {rounds}")
-            peer_runs.append(peer.measure(work.preset, work.steps))
+            for peer, runs in zip(peers, peer_runs.values(), strict=True):
+                runs.append(peer.measure(work.preset, work.steps))
             for variant in work.variants:
-                preset = variant.preset or work.preset
-                our_runs[variant.name].append(measure(preset, work.steps, variant.flags, **variant.environment))
-        sides = {f"Stable-Baselines3 ({peer.vector_env}, threads {peer.threads})": peer_runs, **our_runs}
+                steps = work.steps * (2 if variant.preset else 1)
+                our_runs[variant.name].append(measure(variant.preset or work.preset, steps, variant.flags))
+        ratios = [f"Over {agent} (range)" for agent in work.peers]
         print_table(
-            [work.preset, "Steps/s", "Ratio (range)", "Peak MB", "First step, s", "Env / inference / update / rest"],
-            [describe(name, runs, peer_runs) for name, runs in sides.items()],
+            [work.preset, "Steps/s", *ratios, "Peak MB", "Start-up, s", "Env / inference / update / rest"],
+            [describe(name, runs, list(peer_runs.values())) for name, runs in (peer_runs | our_runs).items()],
         )
+        print(describe_limits(preset_config(work.preset)), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,21 @@
-"""The package's three entry points."""
+"""The package's entry points. They import MXNet only when they need it."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from ppo_mx.config import references
-from ppo_mx.config.experiment import Recipe
-from ppo_mx.config.settings import Config
+from ppo_mx.config import Config
+from ppo_mx.config.experiment import Experiment
+from ppo_mx.config.user_code import refuse_training_on_import
 from ppo_mx.errors import InputError
-from ppo_mx.parallel.launch import launch
+from ppo_mx.parallel.launch import Job, launch
 from ppo_mx.policy import Policy
-from ppo_mx.run.callbacks import Callback
-from ppo_mx.run.job import Job
-from ppo_mx.run.saved import load_agent
+from ppo_mx.run.callbacks import Callback, checked_callbacks
 from ppo_mx.run_folder.folder import PathLike, RunFolder, default_run_dir
 from ppo_mx.run_folder.provenance import describe_process
+
+Checkpoint = Literal["latest", "best"]
+Code = Config | Literal["saved", "current"]
 
 
 def train(
@@ -27,17 +28,17 @@ def train(
     """Train a new run and return its folder, by default a new one under `runs/`."""
     if not isinstance(config, Config):
         raise InputError(f"train needs a ppo_mx.Config, not {config!r}.")
-    return train_recipe(Recipe(config), run_dir, callbacks, quiet)
+    return train_experiment(Experiment(config), run_dir, callbacks, quiet)
 
 
-def train_recipe(
-    recipe: Recipe, run_dir: PathLike | None, callbacks: Sequence[Callback] = (), quiet: bool = False
+def train_experiment(
+    experiment: Experiment, run_dir: PathLike | None, callbacks: Sequence[Callback] = (), quiet: bool = False
 ) -> Path:
-    references.refuse_training_on_import()
-    recipe = recipe.settled()
-    folder = RunFolder(default_run_dir(recipe.config) if run_dir is None else run_dir)
+    refuse_training_on_import()
+    experiment = experiment.settled()
+    folder = RunFolder(default_run_dir(experiment.config) if run_dir is None else run_dir)
     folder.refuse_to_overwrite()
-    return launch(Job(recipe, folder, False, quiet, describe_process()), _checked(callbacks))
+    return launch(Job(experiment, folder, False, quiet, describe_process()), checked_callbacks(callbacks))
 
 
 def resume(
@@ -46,27 +47,53 @@ def resume(
     total_steps: float | None = None,
     workers: int | None = None,
     threads: int | None = None,
+    code: Code = "saved",
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
 ) -> Path:
-    """Go on from a run's last whole checkpoint. The settings that are given replace the saved ones."""
-    references.refuse_training_on_import()
-    folder = RunFolder(run_dir)
-    changes: dict[str, Any] = {"total_steps": total_steps, "workers": workers, "threads": threads}
-    recipe = folder.read_recipe().replace(**{name: value for name, value in changes.items() if value is not None})
-    return launch(Job(recipe.settled(), folder, True, quiet, describe_process()), _checked(callbacks))
+    """Go on from a run's last whole checkpoint. The settings that are given replace the saved ones.
 
-
-def load(run_dir: PathLike, *, checkpoint: Literal["latest", "best"] = "latest", seed: int | None = None) -> Policy:
-    """The policy of a run folder, or of one `policy.safetensors`. `seed` fixes its sampled actions.
-
-    A run that has its own block or config class imports the module that defines it.
+    `code` is the run's copy of your files, those files as they are now, or a config with the code that no file holds.
     """
+    refuse_training_on_import()
+    folder = RunFolder(run_dir)
+    changes = _given(total_steps=total_steps, workers=workers, threads=threads)
+    experiment = folder.read_experiment(*_read_code(code)).replace(**changes).settled()
+    return launch(Job(experiment, folder, True, quiet, describe_process()), checked_callbacks(callbacks))
+
+
+def load(run_dir: PathLike, *, checkpoint: Checkpoint = "latest", seed: int | None = None) -> Policy:
+    """The policy of a run folder, or of one `policy.safetensors`. `seed` fixes its sampled actions."""
+    from ppo_mx.run.saved import load_agent
+
     saved = load_agent(run_dir, checkpoint)
-    return Policy(saved.agent, saved.step, seed)
+    return Policy(saved.agent, saved.step, seed, lambda: saved.experiment().config.replace(device="cpu"))
 
 
-def _checked(callbacks: Sequence[Callback]) -> Sequence[Callback]:
-    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-        raise InputError(f"callbacks must be a list of functions, not {callbacks!r}.")
-    return callbacks
+def evaluate(
+    run_dir: PathLike,
+    *,
+    episodes: int | None = None,
+    seed: int | None = None,
+    deterministic: bool | None = None,
+    max_steps: int | None = None,
+    checkpoint: Checkpoint = "latest",
+    code: Code = "saved",
+    **settings: Any,
+) -> dict[str, Any]:
+    """Score a run's policy, as `ppo-mx evaluate --json` does. Any other keyword changes that setting for this call."""
+    from ppo_mx.run.saved import load_agent
+
+    changes = _given(eval_episodes=episodes, seed=seed, eval_deterministic=deterministic, eval_max_steps=max_steps)
+    return load_agent(run_dir, checkpoint, *_read_code(code)).evaluate(**settings | changes)
+
+
+def _given(**settings: Any) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _read_code(code: Code) -> tuple[bool, Config | None]:
+    """Whether to take the files as they are now, and a config that supplies code."""
+    if not isinstance(code, Config) and code not in ("saved", "current"):
+        raise InputError(f'code must be "saved", "current" or a ppo_mx.Config, not {code!r}.')
+    return code == "current", code if isinstance(code, Config) else None

@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """The work began and could not go on."""
 
 
+class Diverged(RunError):
+    """A number that all workers share is NaN or infinite, so all of them raise this at once."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence, with its leading space, that offers the closest choice; empty if none is close."""
     by_lowercase = {choice.lower(): choice for choice in choices}

@@ -9,7 +9,8 @@ MODULES = {
     "plot": ["matplotlib", "scipy"],
     "video": ["imageio_ffmpeg", "PIL", "pygame"],
     "tensorboard": ["tensorboardX"],
-    "onnx": ["onnx"],
+    "onnx": ["onnx", "onnxruntime"],
+    "tune": ["optuna", "matplotlib", "scipy"],
 }
 
 

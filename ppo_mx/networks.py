@@ -1,20 +1,25 @@
 """The Gluon ActorCritic blocks. Importing this module imports MXNet.
 
 A block maps a batch of observations to policy outputs, (B, num_outputs), and values, (B,) or (B, 1).
-Pictures arrive as (B, channels, height, width) with values from 0 to 255.
+A dict of further outputs may follow. Pictures arrive as (B, channels, height, width) with values from 0 to 255.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ppo_mx.arrays import Parts
 from ppo_mx.backend.engine import Tensor, mx
+from ppo_mx.backend.memory import Memory
 
-__all__ = ["ActorCritic", "ConvActorCritic", "MlpActorCritic"]
+__all__ = ["ActorCritic", "ConvActorCritic", "Memory", "MlpActorCritic", "nn"]
 
 nn = mx.gluon.nn
+"""Gluon's layers. MXNet must be imported after ppo_mx, and from here it always is."""
 
 CENTERED_GAIN = 8  # Without its background, a picture is mostly zeros.
+BUILT_IN_ACTIVATIONS = ("relu", "tanh", "sigmoid", "softrelu", "softsign")
+Convolution = tuple[int, int, int, int]  # filters, kernel, stride, padding
 
 
 def _orthogonal(gain: float) -> Any:
@@ -24,31 +29,90 @@ def _orthogonal(gain: float) -> Any:
 class ActorCritic(mx.gluon.HybridBlock):
     """A policy head and a value head, on one trunk or on one each. `make_trunk` returns a HybridBlock."""
 
+    # The memory and gsde_interval settings set these.
+    _memory: Any = None
+    _value_memory: Any = None
+    _gives_features = False
+
     def __init__(
-        self, num_outputs: int, make_trunk: Callable[[], Any], *, shared_trunk: bool, input_scale: float = 1.0
+        self,
+        num_outputs: int,
+        make_trunk: Callable[[], Any],
+        *,
+        shared_trunk: bool,
+        input_scale: float = 1.0,
+        make_value_trunk: Callable[[], Any] | None = None,
     ) -> None:
         super().__init__()
         self.input_scale = input_scale
         self.trunk = make_trunk()
-        self.value_trunk = None if shared_trunk else make_trunk()
+        self.value_trunk = None if shared_trunk else (make_value_trunk or make_trunk)()
         self.policy_head = nn.Dense(num_outputs, weight_initializer=_orthogonal(0.01))
         self.value_head = nn.Dense(1, weight_initializer=_orthogonal(1.0))
 
-    def hybrid_forward(self, F: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
-        inputs = F.cast(observations, "float32")  # Arithmetic on uint8 would stay uint8.
-        if self.input_scale != 1:
-            inputs = inputs * self.input_scale
-        features = self.trunk(inputs)
-        value_features = features if self.value_trunk is None else self.value_trunk(inputs)
-        return self.policy_head(features), self.value_head(value_features).reshape((-1,))
+    def trunk_features(self, F: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
+        """What the policy head reads, and what the value head reads. A subclass can put more heads on them."""
+        if not isinstance(observations, Parts):
+            observations = F.cast(observations, "float32")  # Arithmetic on uint8 would stay uint8.
+            observations = observations if self.input_scale == 1 else observations * self.input_scale
+
+        def through(trunk: Any, memory: Any) -> Tensor:
+            return trunk(observations) if memory is None else memory(trunk(observations))
+
+        features = through(self.trunk, self._memory)
+        return features, features if self.value_trunk is None else through(self.value_trunk, self._value_memory)
+
+    def hybrid_forward(self, F: Any, observations: Tensor) -> tuple[Any, ...]:
+        features, value_features = self.trunk_features(F, observations)
+        heads = self.policy_head(features), self.value_head(value_features).reshape((-1,))
+        return (*heads, {"features": features}) if self._gives_features else heads
 
 
-def _trunk(convolutions: Sequence[tuple[int, int, int]], hidden_sizes: Sequence[int], activation: str) -> Any:
-    options = {"activation": activation, "weight_initializer": _orthogonal(math.sqrt(2))}
+def _activation_layer(name: str) -> Any:
+    layers = {"prelu": nn.PReLU, "elu": nn.ELU, "selu": nn.SELU, "gelu": nn.GELU, "swish": nn.Swish}
+    return nn.LeakyReLU(0.01) if name == "leaky_relu" else layers[name]() if name in layers else nn.Activation(name)
+
+
+def _trunk(convolutions: Sequence[Convolution], hidden_sizes: Sequence[int], activation: str, layer_norm: bool) -> Any:
     trunk = nn.HybridSequential()
-    trunk.add(*(nn.Conv2D(filters, kernel, stride, **options) for filters, kernel, stride in convolutions))
-    trunk.add(*(nn.Dense(size, **options) for size in hidden_sizes))
+
+    def add(kind: Any, *sizes: int, normalized: bool = False) -> None:
+        # Weights are named by their layer's position, and saved runs have these activations inside the layer.
+        is_inside = activation in BUILT_IN_ACTIVATIONS and not normalized
+        trunk.add(
+            kind(*sizes, activation=activation if is_inside else None, weight_initializer=_orthogonal(math.sqrt(2)))
+        )
+        trunk.add(*([nn.LayerNorm()] if normalized else []), *([] if is_inside else [_activation_layer(activation)]))
+
+    for convolution in convolutions:
+        add(nn.Conv2D, *convolution)
+    for size in hidden_sizes:
+        add(nn.Dense, size, normalized=layer_norm)
     return trunk
+
+
+def _centered(F: Any, pictures: Tensor) -> Tensor:
+    pixels = F.cast(pictures, "float32")
+    return F.broadcast_sub(pixels, F.mean(pixels, axis=(1, 2, 3), keepdims=True))
+
+
+class _PartsTrunk(mx.gluon.HybridBlock):
+    """Each part is scaled and goes through its own convolutions, if it has any. Dense layers read them all."""
+
+    def __init__(self, convolutions: Sequence[Any], scales: Sequence[float], center: bool, dense: Any) -> None:
+        super().__init__()
+        self._scales, self._center = scales, center
+        self.convolutions = nn.HybridSequential()
+        self.convolutions.add(*convolutions)
+        self.dense = dense
+
+    def hybrid_forward(self, F: Any, parts: Parts) -> Tensor:
+        features = []
+        for part, scale, convolutions in zip(parts, self._scales, self.convolutions, strict=True):
+            if self._center and len(convolutions):
+                part, scale = _centered(F, part), scale * CENTERED_GAIN
+            features.append(F.flatten(convolutions(part if scale == 1 else part * scale)))
+        return self.dense(F.concat(*features, dim=1))
 
 
 class ConvActorCritic(ActorCritic):
@@ -70,21 +134,23 @@ class ConvActorCritic(ActorCritic):
         shared_trunk: bool = True,
         input_scale: float = 1 / 255,
         center: bool = False,
+        padding: int = 0,
+        value_hidden_sizes: Sequence[int] | None = None,
+        layer_norm: bool = False,
     ) -> None:
-        convolutions = list(zip(filters, kernels, strides, strict=True))
+        convolutions = [(*sizes, padding) for sizes in zip(filters, kernels, strides, strict=True)]
+        value_sizes = hidden_sizes if value_hidden_sizes is None else value_hidden_sizes
         super().__init__(
             num_outputs,
-            lambda: _trunk(convolutions, hidden_sizes, activation),
-            shared_trunk=shared_trunk,
+            lambda: _trunk(convolutions, hidden_sizes, activation, layer_norm),
+            make_value_trunk=lambda: _trunk(convolutions, value_sizes, activation, layer_norm),
+            shared_trunk=shared_trunk and value_hidden_sizes is None,
             input_scale=input_scale * CENTERED_GAIN if center else input_scale,
         )
         self.center = center
 
-    def hybrid_forward(self, F: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
-        if self.center:
-            pixels = F.cast(observations, "float32")
-            observations = F.broadcast_sub(pixels, F.mean(pixels, axis=(1, 2, 3), keepdims=True))
-        return super().hybrid_forward(F, observations)
+    def trunk_features(self, F: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
+        return super().trunk_features(F, _centered(F, observations) if self.center else observations)
 
 
 class MlpActorCritic(ActorCritic):
@@ -96,10 +162,14 @@ class MlpActorCritic(ActorCritic):
         activation: str = "tanh",
         shared_trunk: bool = False,
         input_scale: float = 1.0,
+        value_hidden_sizes: Sequence[int] | None = None,
+        layer_norm: bool = False,
     ) -> None:
+        value_sizes = hidden_sizes if value_hidden_sizes is None else value_hidden_sizes
         super().__init__(
             num_outputs,
-            lambda: _trunk([], hidden_sizes, activation),
-            shared_trunk=shared_trunk,
+            lambda: _trunk([], hidden_sizes, activation, layer_norm),
+            make_value_trunk=lambda: _trunk([], value_sizes, activation, layer_norm),
+            shared_trunk=shared_trunk and value_hidden_sizes is None,
             input_scale=input_scale,
         )

@@ -1,44 +1,107 @@
 """A trained policy, as users call it."""
 
-from typing import Any
+import operator
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import Space
 
-from ppo_mx.algorithm.agent import Agent
-from ppo_mx.config.settings import Config
+from ppo_mx.arrays import MASKS, STATES, Arrays, row_count
+from ppo_mx.config import Config
+from ppo_mx.envs.observations import Misfit
 from ppo_mx.errors import InputError
+
+if TYPE_CHECKING:
+    from ppo_mx.algorithm.agent import Agent
 
 
 class Policy:
     """What `ppo_mx.load` returns. Its methods take a batch of observations as the env gives them."""
 
-    def __init__(self, agent: Agent, step: int, seed: int | None = None) -> None:
+    def __init__(
+        self, agent: "Agent", step: int, seed: int | None = None, read_config: Callable[[], Config] | None = None
+    ) -> None:
         self._agent = agent
         self._rng = np.random.default_rng(seed)
-        self.config: Config = agent.config
+        self._read_config = read_config
         self.step = step
         self.observation_space: Space[Any] = agent.spaces.observations.space
         self.action_space: Space[Any] = agent.spaces.actions.space
+        self.has_memory = agent.has_memory
 
-    def act(self, observations: Any, deterministic: bool = False) -> np.ndarray:
+    @cached_property
+    def config(self) -> Config:
+        """If the run has a config class of its own, the first use of this imports it."""
+        return self._read_config() if self._read_config else self._agent.config
+
+    def act(self, observations: Any, deterministic: bool = False, *, masks: Any = None) -> np.ndarray:
         """One action for each observation, which the env accepts as it is. Epsilon plays no part."""
-        decision = self._agent.decide(self._encode(observations), self._rng, greedy=deterministic)
-        return self._agent.spaces.actions.decode(decision.actions)
+        if self.has_memory:
+            raise InputError(
+                "This policy has memory. Call `actions, states = policy.act_with_memory(observations, states)`."
+            )
+        return self.act_with_memory(observations, deterministic=deterministic, masks=masks)[0]
 
-    def value(self, observations: Any) -> np.ndarray:
+    def act_with_memory(
+        self,
+        observations: Any,
+        states: Any = None,
+        starts: Any = None,
+        *,
+        deterministic: bool = False,
+        masks: Any = None,
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The actions, and the states for the next call. A state is blank if None, and where `starts` is true."""
+        inputs = self._inputs(observations, states, starts)
+        if masks is not None or self._agent.config.action_masks:
+            inputs[MASKS] = self._encode_masks(masks, row_count(inputs))
+        choice = self._agent.act(inputs, self._rng, greedy=deterministic)
+        return self._agent.spaces.actions.decode(choice["actions"]), choice.get(STATES)
+
+    def value(self, observations: Any, states: Any = None) -> np.ndarray:
         """(B,) discounted returns, with reward scaling undone.
 
         A fitted baseline also depends on the time. It answers for an episode that begins here.
         """
-        encoded = self._encode(observations)
-        values = self._agent.values(encoded, times=np.zeros(len(encoded)))
+        inputs = self._inputs(observations, states)
+        values = self._agent.values(inputs, times=np.zeros(row_count(inputs)))
         return (values * self._agent.reward_scale).astype(np.float32)
 
-    def _encode(self, observations: Any) -> np.ndarray:
-        encoded = self._agent.spaces.observations.encode_batch(observations)
-        if not len(encoded):
+    def _inputs(self, observations: Any, states: Any, starts: Any = None) -> Arrays:
+        advice = "A policy takes a batch, so give it one observation as [observation]"
+        if operator.length_hint(observations, 1) == 0:
             raise InputError("The batch of observations is empty.")
-        if not np.isfinite(encoded).all():
+        try:
+            inputs = self._agent.spaces.observations.encode_batch(observations)
+        except (Misfit, TypeError, LookupError) as fault:
+            raise InputError(
+                f"{advice}. Read as a batch, {fault if isinstance(fault, Misfit) else 'this does not fit'}."
+            ) from None
+        if self._agent.spaces.find_fault(inputs):
             raise InputError("An observation is NaN or infinite.")
+        if self.has_memory:
+            shape = (row_count(inputs), *self._agent.model.input_shapes[STATES])
+            states = np.zeros(shape, np.float32) if states is None else np.array(states, np.float32)
+            if states.shape != shape or (starts is not None and np.shape(starts) != shape[:1]):
+                raise InputError(f"For this batch, states must have the shape {shape} and starts {shape[:1]}.")
+            inputs[STATES] = (
+                states if starts is None else np.where(np.array(starts, bool)[:, None], np.float32(0), states)
+            )
+        return inputs
+
+    def _encode_masks(self, masks: Any, count: int) -> np.ndarray:
+        codec = self._agent.spaces.actions
+        if masks is None:
+            raise InputError(
+                "This policy was trained with action_masks, and knows nothing of illegal actions. Pass masks=."
+            )
+        if not codec.sizes or isinstance(masks, dict) or operator.length_hint(masks) != count:
+            raise InputError(
+                f"masks must be a list of one mask for each of the {count} observations, for discrete actions."
+            )
+        encoded = np.array([codec.encode_mask(mask) for mask in masks])
+        if not codec.has_legal_action(encoded).all():
+            raise InputError("A mask has no legal action.")
         return encoded

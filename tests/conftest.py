@@ -10,7 +10,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("helpers")
 
 import ppo_mx  # noqa: E402
-from experiments.cli import main  # noqa: E402
+from command import main  # noqa: E402
 from helpers import VECTORS, tiny  # noqa: E402
 from toy_envs import Configurable  # noqa: E402
 

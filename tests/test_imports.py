@@ -12,12 +12,15 @@ from helpers import ROOT, run_process
     ("folder", "forbidden"),
     [
         ("ppo_mx", "atari|experiments|benchmarks"),
-        ("atari", r"experiments|mxnet|ppo_mx\.nets"),
-        ("experiments", "benchmarks|mxnet"),
-        ("ppo_mx/data", r"gymnasium|ppo_mx\.(envs|nets|storage|training)"),
-        ("ppo_mx/envs", r"ppo_mx\.(agent|nets|storage|training)"),
-        ("ppo_mx/nets", r"ppo_mx\.(agent|storage|training)"),
-        ("ppo_mx/storage", r"ppo_mx\.(agent|envs|nets|training)"),
+        ("atari", r"experiments|mxnet|ppo_mx\.(algorithm|backend)"),
+        ("experiments", "benchmarks"),
+        ("experiments/ideas", r"ppo_mx\.(?!networks)\w+"),
+        ("ppo_mx/algorithm", r"ppo_mx\.(run|run_folder|cli|analysis|backend\.compiled)"),
+        ("ppo_mx/backend", r"ppo_mx\.(algorithm|envs|run|run_folder|cli)"),
+        ("ppo_mx/config", r"ppo_mx\.(algorithm|backend|envs|run|run_folder|cli)"),
+        ("ppo_mx/envs", r"ppo_mx\.(algorithm|backend|run|run_folder|cli)"),
+        ("ppo_mx/run_folder", r"ppo_mx\.(algorithm|backend|envs|run|cli)"),
+        ("ppo_mx/analysis", r"ppo_mx\.(algorithm|backend|run|cli)"),
     ],
 )
 def test_layers(folder, forbidden):

@@ -1,1 +1,1 @@
-"""PPO itself. Start at ppo.py."""
+"""PPO. Begin with ppo.py."""

@@ -1,102 +1,134 @@
 """Playing the envs to fill a rollout."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ppo_mx.algorithm.rollout import Decision, Episode, Rollout
-from ppo_mx.envs.interface import Envs, Step
-from ppo_mx.errors import RunError
-
-Decide = Callable[[np.ndarray], Decision]
+from ppo_mx.algorithm.agent import Agent
+from ppo_mx.algorithm.rollout import Episode, Rollout
+from ppo_mx.arrays import STATES, Arrays, stack, take
+from ppo_mx.backend.interface import Backend
+from ppo_mx.config.rules import env_count
+from ppo_mx.envs.interface import Envs, Steps
+from ppo_mx.errors import InputError, RunError
+from ppo_mx.parallel.ranks import split_evenly
 
 
 class Collector:
-    """Collects `horizon` steps from every env or, given `quotas`, that many whole episodes from each.
+    """Collects `horizon` steps from every env or, with `paths`, a quota of whole episodes from each.
 
-    With quotas, `horizon` is only an upper bound. Each env's quota is fixed in advance, because taking
-    the first episodes to finish would favour short ones.
+    Each env's quota is fixed in advance, because taking the first episodes to finish would favour short ones.
     """
 
-    def __init__(self, envs: Envs, horizon: int, quotas: Sequence[int] | None, total_envs: int) -> None:
-        self.envs = envs
-        self._horizon = horizon
-        self._quotas = quotas
-        self._total_envs = total_envs
-        codec = envs.spaces.observations
-        self._observations = np.zeros((len(envs.indices), *codec.shape), codec.dtype)
+    def __init__(self, agent: Agent, envs: Envs, backend: Backend) -> None:
+        config, count = agent.config, len(envs.indices)
+        self.envs, self._agent, self._backend = envs, agent, backend
+        self._horizon, self._quotas = config.horizon, np.full(count, np.inf)
+        if config.paths:
+            quotas = split_evenly(config.paths, env_count(config))
+            self._quotas[:] = [len(quotas[index]) for index in envs.indices]
+            self._horizon = int(self._quotas.max()) * config.max_path_length
+        self.inputs = agent.blank_inputs(count)
+        """What each env's next action will be chosen from."""
+        self.running_returns = np.zeros(count)
+        self._times = np.zeros(count, int)
         # Frames are the bulk of a run's memory, so one buffer serves every rollout.
-        self._stored = np.zeros((horizon, *self._observations.shape), codec.dtype)
+        self._stored = {
+            name: np.zeros((self._horizon, *array.shape), array.dtype) for name, array in self.inputs.items()
+        }
 
     def start(self) -> None:
-        self._observations[:] = self.envs.reset()
+        self._see(self.envs.reset(), slice(None))
 
-    def restore(self, states: list[dict[str, Any]]) -> list[str | None]:
-        """For each env, None if its episode goes on, or else the reason why it began a fresh one."""
-        observations, reasons = zip(*self.envs.restore(states), strict=True)
-        self._observations[:] = observations
-        return list(reasons)
-
-    def collect(self, decide: Decide, first_step: int) -> Rollout:
-        """The rollout's observations are valid until the next call."""
-        env_count = len(self._observations)
-        remaining: list[float] = list(self._quotas) if self._quotas else [math.inf] * env_count
-        active = list(range(env_count))
-        decisions: list[Decision] = []
-        rows: list[tuple[int, int, float, bool, bool, int]] = []
-        finals: dict[tuple[int, int], np.ndarray] = {}
+    def collect(self, rng: np.random.Generator, epsilon: float, first_step: int) -> Rollout:
+        """The rollout's inputs are valid until the next call."""
+        config, shape = self._agent.config, (self._horizon, len(self._times))
+        rewards, times = np.zeros(shape), np.zeros(shape, int)
+        terminated, ended, valid = (np.zeros(shape, bool) for _ in range(3))
+        choices: list[Arrays] = []
+        successors: dict[tuple[int, int], Arrays] = {}
         episodes: list[Episode] = []
-        self._check_observations(self._observations, active, first_step)
-        while len(decisions) < self._horizon and (active := [env for env in active if remaining[env]]):
-            time = len(decisions)
-            run_step = first_step + (time + 1) * self._total_envs
-            self._stored[time] = self._observations
-            decisions.append(decide(self._stored[time]))
-            steps = self.envs.step(self.envs.spaces.actions.decode(decisions[-1].actions[active]), active)
-            for env, step in zip(active, steps, strict=True):
-                self._check_step(step, env, run_step)
-                self._observations[env] = step.observation
-                over = step.final_observation is not None
-                rows.append((time, env, step.reward, step.terminated, over or step.terminated, step.length - 1))
-                if not step.terminated and (over or time == self._horizon - 1):
-                    finals[time, env] = step.observation if step.final_observation is None else step.final_observation
-                if over:
-                    episodes.append(Episode(time, self.envs.indices[env], step.score, step.length))
-                    remaining[env] -= 1
-            self._check_observations(self._observations, range(env_count), run_step)
-        return self._assemble(decisions, rows, finals, episodes)
+        remaining, active, noise_seed = self._quotas.copy(), list(range(shape[1])), None
+        self._check_inputs(self.inputs, active, first_step)
 
-    def _assemble(
-        self,
-        decisions: list[Decision],
-        rows: Sequence[tuple[Any, ...]],
-        finals: dict[tuple[int, int], np.ndarray],
-        episodes: list[Episode],
-    ) -> Rollout:
-        actions, outputs, values = (np.stack(column) for column in zip(*decisions, strict=True))
-        row_times, row_envs, *columns = (np.array(column) for column in zip(*rows, strict=True))
+        for time in range(self._horizon):
+            if config.gsde_interval and time % config.gsde_interval == 0:
+                noise_seed = int(rng.integers(2**63))
+            for name, array in self.inputs.items():
+                self._stored[name][time] = array
+            choice = self.act(self.inputs, rng, epsilon, noise_seed)
+            choices.append(choice)
+            rows: Any = slice(None) if len(active) == shape[1] else active
+            steps = self.envs.step(choice["actions"][rows], active)
+            self._check_steps(steps, active, first_step + (time + 1) * env_count(config))
 
-        def spread(column: np.ndarray) -> np.ndarray:
-            table = np.zeros(values.shape, column.dtype)
-            table[row_times, row_envs] = column
-            return table
+            rewards[time, rows], terminated[time, rows], valid[time, rows] = steps.rewards, steps.terminated, True
+            times[time] = self._times
+            self._times[rows] += 1
+            self._see(steps.observations, rows)
+            states = {STATES: choice.pop(STATES)} if STATES in choice else {}
+            self._see(take(states, rows), rows)
+            for ending in steps.endings:
+                env = active[ending.row]
+                episodes.append(Episode(time, self.envs.indices[env], ending.score, ending.length, ending.info))
+                successors[time, env] = ending.observation | take(states, env)
+                ended[time, env], self._times[env] = True, 0
+                self._see(dict.fromkeys(states, 0), env)
+                remaining[env] -= 1
+            if steps.endings and not (active := np.flatnonzero(remaining).tolist()):
+                break
 
-        rewards, terminated, ended, times = map(spread, columns)
-        valid = spread(np.ones(len(rows), dtype=bool))
-        observations = self._stored[: len(decisions)]
-        return Rollout(
-            observations, actions, outputs, values, rewards, terminated, ended, times, valid, finals, episodes
-        )
+        last = {name: array.copy() for name, array in self.inputs.items()}
+        successors = {(time, env): take(last, env) for env in active} | successors
+        tables = {
+            "rewards": rewards,
+            "terminated": terminated,
+            "ended": ended | terminated,
+            "times": times,
+            "valid": valid,
+        }
+        filled: dict[str, Any] = stack(choices) | take(tables, slice(len(choices)))
+        return Rollout(take(self._stored, slice(len(choices))), **filled, successors=successors, episodes=episodes)
 
-    def _check_step(self, step: Step, env: int, run_step: int) -> None:
-        if not math.isfinite(step.reward + step.score):
-            raise RunError(f"Env {self.envs.indices[env]} gave a NaN or infinite reward at step {run_step}.")
-        if step.final_observation is not None:
-            self._check_observations(step.final_observation[None], [env], run_step)
+    def act(self, inputs: Arrays, rng: np.random.Generator, epsilon: float, noise_seed: int | None) -> Arrays:
+        greedy = self._agent.config.epsilon_rule == "greedy"
+        return self._agent.act(inputs, rng, epsilon, greedy, noise_seed, self._backend)
 
-    def _check_observations(self, observations: np.ndarray, envs: Sequence[int], run_step: int) -> None:
-        if observations.dtype != np.uint8 and not np.isfinite(observations).all():
-            env = self.envs.indices[envs[np.argwhere(~np.isfinite(observations))[0, 0]]]
-            raise RunError(f"Env {env} gave a NaN or infinite observation at step {run_step}.")
+    def _see(self, arrays: dict[str, Any], rows: Any) -> None:
+        for name, array in arrays.items():
+            self.inputs[name][rows] = array
+
+    def _check_steps(self, steps: Steps, active: Sequence[int], step: int) -> None:
+        if not np.isfinite(steps.rewards).all():
+            env = self.envs.indices[active[np.isfinite(steps.rewards).argmin()]]
+            raise RunError(f"Env {env} gave a NaN or infinite reward at step {step}.")
+        self._check_inputs(steps.observations, active, step)
+        for ending in steps.endings:
+            self._check_inputs(take(ending.observation, None), [active[ending.row]], step)
+
+    def _check_inputs(self, inputs: Arrays, positions: Sequence[int], step: int) -> None:
+        if fault := self.envs.spaces.find_fault(inputs):
+            raise RunError(f"Env {self.envs.indices[positions[fault[0]]]} gave {fault[1]} at step {step}.")
+
+    def state(self) -> list[dict[str, Any]]:
+        """One for each of this rank's envs."""
+        states = self.envs.state()
+        for position, state in enumerate(states):
+            state["running_return"] = float(self.running_returns[position])
+            if STATES in self.inputs:
+                state[STATES] = self.inputs[STATES][position].copy()
+        return states
+
+    def restore(self, all_states: list[dict[str, Any]]) -> list[str]:
+        """From the states of all ranks' envs. Return why any episodes began afresh."""
+        if len(all_states) != env_count(self._agent.config):
+            raise InputError(f"num_envs cannot change on resume: the checkpoint has {len(all_states)} envs.")
+        states = [all_states[index] for index in self.envs.indices]
+        observations, self._times[:], reasons = self.envs.restore(states)
+        self._see(observations, slice(None))
+        for position, state in enumerate(states):
+            if not reasons[position]:
+                self.running_returns[position] = state["running_return"]
+                self._see({STATES: state[STATES]} if STATES in self.inputs else {}, position)
+        return [reason for reason in reasons if reason]

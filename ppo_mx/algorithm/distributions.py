@@ -1,92 +1,140 @@
-"""Action distributions: densities on MXNet, and sampling on NumPy, whose generators we control.
-
-`outputs` is (B, P), `actions` is (B, K), and `epsilon` is (1,).
-"""
+"""The action distribution: densities on MXNet, and sampling on NumPy, whose generators we control."""
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ppo_mx.backend.engine import Tensor, mx
+from ppo_mx.algorithm.loss import Tensor
 
-LOG_STD_BOUNDS = (-5.0, 2.0)
 LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
+ILLEGAL_LOGIT = -1e9  # Finite, since 0 x infinity would make the entropy NaN.
 
 
-class Categorical(mx.gluon.HybridBlock):
-    """K independent choices. The outputs are their logits, side by side."""
-
-    def __init__(self, sizes: list[int]) -> None:
-        super().__init__()
-        self.sizes = sizes
-        self.network_outputs = sum(sizes)
-        self.action_size = len(sizes)
-        self.spans = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
-
-    def hybrid_forward(self, F: Any, logits: Tensor) -> Tensor:
-        return logits
-
-    def _log_softmaxes(self, F: Any, outputs: Tensor) -> list[Tensor]:
-        return [F.log_softmax(F.slice_axis(outputs, axis=1, begin=begin, end=end)) for begin, end in self.spans]
-
-    def log_prob(self, F: Any, outputs: Tensor, actions: Tensor, epsilon: Tensor | None = None) -> Tensor:
-        """(B,). With `epsilon`: log((1 - epsilon) softmax + epsilon / A), A being the number of joint actions."""
-        picked = [
-            F.pick(log_softmax, F.slice_axis(actions, axis=1, begin=choice, end=choice + 1).reshape((-1,)))
-            for choice, log_softmax in enumerate(self._log_softmaxes(F, outputs))
-        ]
-        log_prob = sum(picked[1:], picked[0])
-        if epsilon is None:
-            return log_prob
-        from_policy = F.broadcast_add(log_prob, F.log1p(-epsilon))
-        from_uniform = F.log(epsilon) - sum(map(math.log, self.sizes))
-        # Summed in log space, which is exact at epsilon 0 and 1 and safe for tiny probabilities.
-        larger = F.stop_gradient(F.broadcast_maximum(from_policy, from_uniform))
-        return larger + F.log(F.exp(from_policy - larger) + F.exp(F.broadcast_sub(from_uniform, larger)))
-
-    def entropy(self, F: Any, outputs: Tensor) -> Tensor:
-        """(B,). That of the softmax, whatever epsilon is."""
-        terms = [F.sum(F.exp(log_softmax) * log_softmax, axis=1) for log_softmax in self._log_softmaxes(F, outputs)]
-        return -sum(terms[1:], terms[0])
-
-    def sample(self, outputs: np.ndarray, rng: np.random.Generator, epsilon: float, greedy: bool) -> np.ndarray:
-        scores = outputs if greedy else outputs + rng.gumbel(size=outputs.shape)
-        actions = np.stack([scores[:, begin:end].argmax(axis=1) for begin, end in self.spans], axis=1)
-        if epsilon:
-            explores = rng.random((len(actions), 1)) < epsilon
-            actions = np.where(explores, (rng.random(actions.shape) * self.sizes).astype(int), actions)
-        return actions
+def _total(terms: list[Tensor]) -> Tensor:
+    return sum(terms[1:], terms[0])
 
 
-class Gaussian(mx.gluon.HybridBlock):
-    """A diagonal Gaussian. The outputs are K means, then K log-stds that do not depend on the state.
+def _columns(F: Any, table: Tensor, begin: int, end: int, width: int) -> Tensor:
+    return table if (begin, end) == (0, width) else F.slice_axis(table, axis=1, begin=begin, end=end)
 
-    Densities are those of the raw sample. Squashing is the env's side of the bargain, and its
-    Jacobian would cancel in the ratio.
+
+class Distribution:
+    """Independent categorical choices, and then a diagonal Gaussian. Either may be missing.
+
+    `outputs` is (B, P): each choice's logits, the means, and the log standard deviations.
+    `actions` is (B, K): the choices, and the Gaussian's raw sample. Squashing that is the env's side
+    of the bargain, and its Jacobian would cancel in the ratio.
     """
 
-    def __init__(self, size: int, initial_log_std: float) -> None:
-        super().__init__()
-        self.network_outputs = self.action_size = size
-        self.log_std = self.params.get("log_std", shape=(1, size), init=mx.init.Constant(initial_log_std))
+    def __init__(self, sizes: Sequence[int], real_count: int = 0) -> None:
+        self.sizes, self.real_count = list(sizes), real_count
+        self.spans = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
+        self.logit_count = sum(sizes)
+        self.network_outputs = self.logit_count + real_count
+        self.width = self.network_outputs + real_count
 
-    def hybrid_forward(self, F: Any, means: Tensor, log_std: Tensor) -> Tensor:
-        # The gradient passes the clip, so a log-std that has left its bounds can come back.
-        bounded = F.stop_gradient(F.clip(log_std, *LOG_STD_BOUNDS)) + (log_std - F.stop_gradient(log_std))
-        return F.concat(means, F.broadcast_like(bounded, means), dim=1)
+    def _log_softmaxes(self, F: Any, outputs: Tensor) -> list[Tensor]:
+        return [F.log_softmax(_columns(F, outputs, begin, end, self.width)) for begin, end in self.spans]
 
-    def log_prob(self, F: Any, outputs: Tensor, actions: Tensor, epsilon: Tensor | None = None) -> Tensor:
-        """(B,), summed over the dimensions."""
-        means, log_stds = F.split(outputs, num_outputs=2, axis=1)
-        deviations = (actions - means) * F.exp(-log_stds)
-        return F.sum(-0.5 * F.square(deviations) - log_stds - LOG_SQRT_TWO_PI, axis=1)
+    def _gaussian(self, F: Any, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        edges = itertools.pairwise((self.logit_count, self.network_outputs, self.width))
+        means, log_stds = (_columns(F, outputs, begin, end, self.width) for begin, end in edges)
+        return means, log_stds
+
+    def masked(self, F: Any, outputs: Tensor, masks: Tensor | None) -> Tensor:
+        """The other methods take outputs that have been through this."""
+        if masks is None:
+            return outputs
+        logits = F.where(
+            masks, _columns(F, outputs, 0, self.logit_count, self.width), F.ones_like(masks) * ILLEGAL_LOGIT
+        )
+        return F.concat(logits, *self._gaussian(F, outputs), dim=1) if self.real_count else logits
+
+    def log_prob(
+        self, F: Any, outputs: Tensor, actions: Tensor, epsilon: Tensor | None = None, masks: Tensor | None = None
+    ) -> Tensor:
+        """(B,). With `epsilon`, the choices have (1 - epsilon) softmax + epsilon / A, for A legal joint choices."""
+        terms, count = [], len(self.sizes) + self.real_count
+        if self.sizes:
+            picked = [
+                F.pick(log_softmax, _columns(F, actions, choice, choice + 1, count).reshape((-1,)))
+                for choice, log_softmax in enumerate(self._log_softmaxes(F, outputs))
+            ]
+            terms.append(_total(picked) if epsilon is None else self._mixed(F, _total(picked), epsilon, masks))
+        if self.real_count:
+            means, log_stds = self._gaussian(F, outputs)
+            deviations = (_columns(F, actions, len(self.sizes), count, count) - means) * F.exp(-log_stds)
+            terms.append(F.sum(-0.5 * F.square(deviations) - log_stds - LOG_SQRT_TWO_PI, axis=1))
+        return _total(terms)
+
+    def _mixed(self, F: Any, log_prob: Tensor, epsilon: Tensor, masks: Tensor | None) -> Tensor:
+        log_count: Any = sum(map(math.log, self.sizes))
+        if masks is not None:
+            log_count = _total(
+                [F.log(F.sum(_columns(F, masks, *span, self.logit_count), axis=1)) for span in self.spans]
+            )
+        from_policy, from_uniform = log_prob + F.log1p(-epsilon), F.log(epsilon) - log_count
+        # Summed in log space, which is exact at epsilon 0 and 1 and safe for tiny probabilities.
+        larger = F.stop_gradient(F.maximum(from_policy, from_uniform))
+        return larger + F.log(F.exp(from_policy - larger) + F.exp(from_uniform - larger))
 
     def entropy(self, F: Any, outputs: Tensor) -> Tensor:
-        _, log_stds = F.split(outputs, num_outputs=2, axis=1)
-        return F.sum(log_stds + (0.5 + LOG_SQRT_TWO_PI), axis=1)
+        """(B,). That of the policy itself, whatever epsilon is."""
+        terms = [-F.sum(F.exp(log_softmax) * log_softmax, axis=1) for log_softmax in self._log_softmaxes(F, outputs)]
+        if self.real_count:
+            terms.append(F.sum(self._gaussian(F, outputs)[1] + (0.5 + LOG_SQRT_TWO_PI), axis=1))
+        return _total(terms)
 
-    def sample(self, outputs: np.ndarray, rng: np.random.Generator, epsilon: float, greedy: bool) -> np.ndarray:
-        means, log_stds = outputs[:, : self.action_size], outputs[:, self.action_size :]
-        return means if greedy else means + np.exp(log_stds) * rng.standard_normal(means.shape, dtype=np.float32)
+    def kl(self, F: Any, old_outputs: Tensor, outputs: Tensor) -> Tensor:
+        """(B,). KL(old, new) of the policy itself, whatever epsilon is."""
+        pairs = zip(self._log_softmaxes(F, old_outputs), self._log_softmaxes(F, outputs), strict=True)
+        terms = [F.sum(F.exp(old) * (old - new), axis=1) for old, new in pairs]
+        if self.real_count:
+            (old_means, old_log_stds), (means, log_stds) = self._gaussian(F, old_outputs), self._gaussian(F, outputs)
+            spread = (F.exp(2 * old_log_stds) + F.square(old_means - means)) * F.exp(-2 * log_stds)
+            terms.append(F.sum(log_stds - old_log_stds + 0.5 * spread - 0.5, axis=1))
+        return _total(terms)
+
+    def apply_masks(self, outputs: np.ndarray, masks: np.ndarray) -> None:
+        """`masked`, in place and on NumPy."""
+        outputs[:, : self.logit_count][~masks] = ILLEGAL_LOGIT
+
+    def sample(
+        self,
+        outputs: np.ndarray,
+        rng: np.random.Generator,
+        epsilon: float = 0.0,
+        greedy: bool = False,
+        masks: np.ndarray | None = None,
+        noise: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Choices are uniform with chance `epsilon`. `noise` takes the place of the Gaussian's own."""
+        count = len(self.sizes)
+        actions = np.empty((len(outputs), count + self.real_count), np.float32)
+        if count:
+            logits = outputs[:, : self.logit_count]
+            scores = logits if greedy else logits + rng.gumbel(size=logits.shape)
+            scores = scores if masks is None else np.where(masks, scores, -np.inf)
+            for choice, (begin, end) in enumerate(self.spans):
+                actions[:, choice] = scores[:, begin:end].argmax(axis=1)
+            if epsilon:
+                explores = rng.random((len(actions), 1)) < epsilon
+                np.copyto(actions[:, :count], self._uniform(rng.random((len(actions), count)), masks), where=explores)
+        if self.real_count:
+            means, log_stds = outputs[:, self.logit_count : self.network_outputs], outputs[:, self.network_outputs :]
+            if noise is None and not greedy:
+                noise = np.exp(log_stds) * rng.standard_normal(means.shape, dtype=np.float32)
+            actions[:, count:] = means if noise is None else means + noise
+        return actions
+
+    def _uniform(self, fractions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        if masks is None:
+            return np.floor(fractions * self.sizes)
+        legal_so_far = [np.cumsum(masks[:, begin:end], axis=1) for begin, end in self.spans]
+        pairs = zip(legal_so_far, fractions.T, strict=True)
+        return np.stack(
+            [(counts <= (fraction * counts[:, -1])[:, None]).sum(axis=1) for counts, fraction in pairs], axis=1
+        )

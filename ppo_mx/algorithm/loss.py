@@ -1,18 +1,40 @@
-"""The terms of PPO's loss, for each sample. Samples are (B,) and clip ranges are (1,).
+"""PPO's loss, and its terms. Every array is (B,): one number for each sample."""
 
-Samples meet only in `elemwise_*` operators, which refuse unequal shapes. The usual operators
-would broadcast (B,) against (B, 1) to (B, B) in silence.
-"""
+from typing import TYPE_CHECKING, Any
 
-from typing import Any
+if TYPE_CHECKING:
+    from ppo_mx.config import Config
 
-from ppo_mx.backend.engine import Tensor
-
+Tensor = Any  # an NDArray or a Symbol, to match F
 MAX_LOG_RATIO = 20.0
 
 
-def _clip(F: Any, values: Tensor, limit: Tensor) -> Tensor:
-    return F.broadcast_minimum(F.broadcast_maximum(values, -limit), limit)
+def ppo_loss(F: Any, data: Any, config: "Config") -> dict[str, Tensor]:
+    """The default `loss_function`. The mean of "loss" is minimised, and the mean of every term is logged."""
+    log_ratios = log_ratio(F, data.log_probs, data.old_log_probs)
+    policy_loss = clipped_surrogate_loss(F, log_ratios, data.advantages, data.clip_range)
+    loss = policy_loss - data.entropy_weight * data.entropy
+
+    huber_delta = config.huber_delta if config.value_loss == "huber" else None
+    if config.baseline == "fitted":  # The network's value is unused: the baseline's error is only reported.
+        value_loss = value_error(F, data.old_values, data.value_targets, huber_delta)
+    elif config.value_clip_range is None:
+        value_loss = value_error(F, data.values, data.value_targets, huber_delta)
+    else:
+        value_loss = clipped_value_loss(
+            F, data.values, data.old_values, data.value_targets, data.value_clip_range, huber_delta
+        )
+    if config.baseline == "critic":
+        loss = loss + data.value_weight * value_loss
+
+    return {
+        "loss": loss,
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": data.entropy,
+        "approx_kl": approximate_kl(F, log_ratios),
+        "clip_fraction": F.abs(F.expm1(log_ratios)) > data.clip_range,
+    }
 
 
 def log_ratio(F: Any, log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
@@ -23,7 +45,7 @@ def log_ratio(F: Any, log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
 def clipped_surrogate_loss(F: Any, log_ratios: Tensor, advantages: Tensor, clip_range: Tensor) -> Tensor:
     """-min(r A, clip(r, 1 - c, 1 + c) A) (Schulman et al. 2017, arXiv:1707.06347)."""
     ratios = F.exp(log_ratios)
-    clipped = 1 + _clip(F, ratios - 1, clip_range)
+    clipped = F.minimum(F.maximum(ratios, 1 - clip_range), 1 + clip_range)
     return -F.minimum(F.elemwise_mul(ratios, advantages), F.elemwise_mul(clipped, advantages))
 
 
@@ -45,14 +67,10 @@ def clipped_value_loss(
     huber_delta: float | None = None,
 ) -> Tensor:
     """The larger error of the new value and of the old value plus the clipped change."""
-    clipped = old_values + _clip(F, F.elemwise_sub(values, old_values), clip_range)
+    clipped = F.minimum(F.maximum(values, old_values - clip_range), old_values + clip_range)
     return F.maximum(value_error(F, values, targets, huber_delta), value_error(F, clipped, targets, huber_delta))
 
 
 def approximate_kl(F: Any, log_ratios: Tensor) -> Tensor:
     """r - 1 - log r: never negative, and its mean over the old policy's samples is KL(old, new)."""
     return F.expm1(log_ratios) - log_ratios
-
-
-def is_clipped(F: Any, log_ratios: Tensor, clip_range: Tensor) -> Tensor:
-    return F.broadcast_greater(F.abs(F.expm1(log_ratios)), clip_range)

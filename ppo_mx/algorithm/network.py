@@ -1,50 +1,206 @@
-"""Picking the block for a config and an observation space."""
+"""The block for a config and an observation space, with what the action distribution learns."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ppo_mx.backend.engine import mx
-from ppo_mx.config import references
-from ppo_mx.config.settings import Config
+from ppo_mx import networks, seeds
+from ppo_mx.algorithm.distributions import Distribution
+from ppo_mx.algorithm.normalization import LEVELS_PER_DEVIATION
+from ppo_mx.arrays import OBSERVATIONS, STATES, grouped
+from ppo_mx.backend.engine import Tensor, context, mx
+from ppo_mx.backend.memory import Memory, memory_layers
+from ppo_mx.backend.model import Model
+from ppo_mx.config import Config, references
 from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.errors import InputError
-from ppo_mx.networks import ConvActorCritic, MlpActorCritic
+
+LOG_STD_BOUNDS = (-5.0, 2.0)
+NOISE_BASIS = "noise_basis"
+"""(B, actions, features). With gSDE the noise is its product with standard normal weights."""
+SMALL_CONVOLUTIONS = [(16, 3, 1, 1), (32, 3, 2, 1)]
+SMALL_HIDDEN_SIZES = (128,)
 
 
-def build_network(config: Config, observations: ObservationCodec, num_outputs: int) -> Any:
-    if config.network_factory is not None:
-        block = references.call_factory(
-            config.network_factory,
-            num_outputs=num_outputs,
-            observation_shape=observations.shape,
-            config=config,
+def build_model(config: Config, observations: ObservationCodec, distribution: Distribution, rank: int = 0) -> Model:
+    device = context(config.device, rank)
+    mx.random.seed(seeds.integer_seed(config.seed, seeds.Stream.WEIGHTS, 1))  # A factory may draw weights itself.
+    return Model.of_block(PolicyBlock(config, observations, distribution), observations.shapes, device, config.eager)
+
+
+class PolicyBlock(mx.gluon.Block):
+    """From named inputs to the distribution's `outputs`, the `values`, and the network's extra outputs."""
+
+    def __init__(self, config: Config, observations: ObservationCodec, distribution: Distribution) -> None:
+        super().__init__()
+        self._config, self._observations = config, observations
+        self.distribution = None
+        if distribution.real_count:
+            kind = StateDependentSpread if config.gsde_interval else Spread
+            self.distribution = kind(distribution.real_count, config.initial_log_std)
+        self.network = build_network(config, observations, distribution.network_outputs)
+
+    def forward(self, F: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        config, codec = self._config, self._observations
+        results = self.network(
+            grouped({name: as_block_input(config, codec, name, inputs[name]) for name in codec.shapes}, OBSERVATIONS)
         )
-        if not isinstance(block, mx.gluon.HybridBlock):
-            raise InputError(f"network_factory must return a Gluon HybridBlock, not {type(block).__name__}.")
-        return block
-    chosen = {name: getattr(config, name) for name in ("hidden_sizes", "activation", "shared_trunk")}
-    options = {name: value for name, value in chosen.items() if value is not None}
-    options["input_scale"] = 1 / 255 if observations.dtype == np.uint8 else 1.0
-    if config.network == "mlp" or not observations.is_picture:
-        return MlpActorCritic(num_outputs, **options)
-    _check_picture_size(config, *observations.shape[1:])
-    return ConvActorCritic(
-        num_outputs,
-        filters=config.conv_filters,
-        kernels=config.conv_kernels,
-        strides=config.conv_strides,
-        center=config.center_pictures,
-        **options,
+        results = list(results) if isinstance(results, tuple | list) else [results]
+        extras = dict(results.pop()) if len(results) == 3 and isinstance(results[2], Mapping) else {}
+        tensors = [*results, *extras.values()]
+        if len(results) != 2 or not all(isinstance(tensor, mx.nd.NDArray | mx.sym.Symbol) for tensor in tensors):
+            raise InputError(
+                "The network must return outputs and values, and may then return a dict of further arrays."
+            )
+        for name in (name for name in extras if not str(name).isidentifier() or name in ("outputs", "values", STATES)):
+            raise InputError(f"The network's extra output cannot be named {name!r}.")
+        outputs, values = results
+        if self.distribution is not None:
+            if config.gsde_interval and "features" not in extras:
+                raise InputError('gsde_interval needs the network to return a third result, {"features": ...}.')
+            log_stds, *basis = self.distribution(extras["features"] if config.gsde_interval else outputs)
+            outputs = F.concat(outputs, log_stds, dim=1)
+            extras |= dict(zip([NOISE_BASIS], basis, strict=False))
+        return {"outputs": outputs, "values": values.reshape((-1,)), **extras}
+
+
+def _bounded(F: Any, log_std: Tensor) -> Tensor:
+    """The gradient passes the clip, so a log-std that has left its bounds can come back."""
+    return F.stop_gradient(F.clip(log_std, *LOG_STD_BOUNDS)) + (log_std - F.stop_gradient(log_std))
+
+
+class Spread(mx.gluon.HybridBlock):
+    """The Gaussian's log standard deviations, the same in every row."""
+
+    def __init__(self, size: int, initial_log_std: float) -> None:
+        super().__init__()
+        self.log_std = self.params.get("log_std", shape=(1, size), init=mx.init.Constant(initial_log_std))
+
+    def hybrid_forward(self, F: Any, rows: Tensor, log_std: Tensor) -> list[Tensor]:
+        return [F.broadcast_like(_bounded(F, log_std), rows, lhs_axes=(0,), rhs_axes=(0,))]
+
+
+class StateDependentSpread(mx.gluon.HybridBlock):
+    """gSDE (Raffin et al. 2021, arXiv:2005.05719): the noise is linear in the policy's features.
+
+    They are divided by the root of their number, so that the spread does not grow with the layer.
+    """
+
+    def __init__(self, size: int, initial_log_std: float) -> None:
+        super().__init__()
+        self._size = size
+        first = mx.init.Constant(initial_log_std)
+        self.log_std = self.params.get("log_std", shape=(size, 0), init=first, allow_deferred_init=True)
+
+    def hybrid_forward(self, F: Any, features: Tensor, log_std: Tensor) -> list[Tensor]:
+        features = F.stop_gradient(F.flatten(features))
+        features = F.broadcast_mul(features, F.rsqrt(F.sum(F.ones_like(features), axis=1, keepdims=True)))
+        stds = F.exp(_bounded(F, log_std))
+        variances = F.FullyConnected(F.square(features), F.square(stds), no_bias=True, num_hidden=self._size)
+        return [0.5 * F.log(variances + 1e-6), F.broadcast_mul(features.expand_dims(1), stds.expand_dims(0))]
+
+
+def _convolutions(config: Config, shape: tuple[int, ...]) -> list[networks.Convolution]:
+    layers = [(*sizes, 0) for sizes in zip(config.conv_filters, config.conv_kernels, config.conv_strides, strict=True)]
+    smallest = 1
+    for _, kernel, stride, _ in reversed(layers):
+        smallest = (smallest - 1) * stride + kernel
+    if min(shape[1:]) >= smallest:
+        return layers
+    if all(getattr(config, name) == getattr(Config, name) for name in ("conv_filters", "conv_kernels", "conv_strides")):
+        return SMALL_CONVOLUTIONS
+    raise InputError(
+        f"Pictures of {shape[1]}x{shape[2]} are too small for the convolutions, which need {smallest}x{smallest}. "
+        "Lower --conv-kernels and --conv-strides, or use --network mlp."
     )
 
 
-def _check_picture_size(config: Config, height: int, width: int) -> None:
-    smallest = 1
-    for kernel, stride in zip(reversed(config.conv_kernels), reversed(config.conv_strides), strict=True):
-        smallest = (smallest - 1) * stride + kernel
-    if min(height, width) < smallest:
-        raise InputError(
-            f"Pictures of {height}x{width} are too small for the convolutions, which need {smallest}x{smallest}. "
-            "Lower --conv-kernels and --conv-strides, or use --network mlp."
-        )
+def convolutions_by_part(config: Config, observations: ObservationCodec) -> dict[str, list[networks.Convolution]]:
+    convolved = [] if config.network == "mlp" or config.network_factory else observations.pictures
+    return {
+        name: _convolutions(config, shape) if name in convolved else [] for name, shape in observations.shapes.items()
+    }
+
+
+def normalized_pictures(config: Config, observations: ObservationCodec) -> list[str]:
+    """Small pictures often hold category numbers, which a division by 255 would all but erase."""
+    if config.normalize_pictures is not None:
+        return observations.pictures if config.normalize_pictures else []
+    return [name for name, layers in convolutions_by_part(config, observations).items() if layers is SMALL_CONVOLUTIONS]
+
+
+def as_block_input(config: Config, observations: ObservationCodec, name: str, normalized: Tensor) -> Tensor:
+    """A block divides bytes by 255, so it gets 255 times a standardised picture."""
+    in_levels = name in normalized_pictures(config, observations) and observations.dtypes[name] == np.uint8
+    return normalized * (255 / LEVELS_PER_DEVIATION) if in_levels else normalized
+
+
+def input_scale(config: Config, observations: ObservationCodec, name: str) -> float:
+    """In an observation with pictures, the setting is theirs alone."""
+    is_chosen = config.observation_scale and (name in observations.pictures or not observations.pictures)
+    return config.observation_scale or 1 if is_chosen else 1 / 255 if observations.dtypes[name] == np.uint8 else 1.0
+
+
+def build_network(config: Config, observations: ObservationCodec, num_outputs: int) -> Any:
+    if config.network_factory is None:
+        block = _our_network(config, observations, num_outputs)
+    else:
+        shapes = {name.partition(".")[2]: shape for name, shape in observations.shapes.items()}
+        offered = {"num_outputs": num_outputs, "observation_shape": shapes.get("", shapes), "config": config}
+        block = references.call_by_name(config.network_factory, offered)
+        if not isinstance(block, mx.gluon.HybridBlock):
+            raise InputError(f"network_factory must return a Gluon HybridBlock, not {type(block).__name__}.")
+    block.hybridize(False)  # We trace it ourselves, with its state and its named parts.
+    if isinstance(block, networks.ActorCritic):
+        block._gives_features = bool(config.gsde_interval)
+    if config.memory != "none" and not memory_layers(block):
+        if not isinstance(block, networks.ActorCritic):
+            raise InputError(
+                f"memory {config.memory} needs an ActorCritic, or a block with a ppo_mx.networks.Memory layer."
+            )
+        block._memory = _memory(config)
+        block._value_memory = None if block.value_trunk is None else _memory(config)
+    return block
+
+
+def _memory(config: Config) -> Memory:
+    kind = mx.gluon.rnn.LSTMCell if config.memory == "lstm" else mx.gluon.rnn.GRUCell
+    orthogonal = mx.init.Orthogonal(scale=1.0, rand_type="normal")
+    return Memory(kind(config.memory_size, i2h_weight_initializer=orthogonal, h2h_weight_initializer=orthogonal))
+
+
+def _our_network(config: Config, observations: ObservationCodec, num_outputs: int) -> Any:
+    convolutions = list(convolutions_by_part(config, observations).values())
+    scales = [input_scale(config, observations, name) for name in observations.shapes]
+    is_conv = any(convolutions)
+    is_small = is_conv and all(layers is SMALL_CONVOLUTIONS for layers in convolutions if layers)
+    default_sizes = SMALL_HIDDEN_SIZES if is_small else (512,) if is_conv else (64, 64)
+    sizes = default_sizes if config.hidden_sizes is None else config.hidden_sizes
+    shared = (is_conv if config.shared_trunk is None else config.shared_trunk) and config.value_hidden_sizes is None
+    activation = config.activation or ("relu" if is_conv else "tanh")
+
+    def parts_trunk(hidden_sizes: Sequence[int] | None) -> Any:
+        each = [networks._trunk(layers, (), activation, False) for layers in convolutions]
+        dense = networks._trunk((), sizes if hidden_sizes is None else hidden_sizes, activation, config.layer_norm)
+        return networks._PartsTrunk(each, scales, config.center_pictures, dense)
+
+    if observations.in_parts:
+        trunks: dict[str, Any] = {
+            "make_trunk": lambda: parts_trunk(None),
+            "make_value_trunk": lambda: parts_trunk(config.value_hidden_sizes),
+        }
+        return networks.ActorCritic(num_outputs, **trunks, shared_trunk=shared)
+    options: dict[str, Any] = {
+        "hidden_sizes": sizes,
+        "value_hidden_sizes": config.value_hidden_sizes,
+        "activation": activation,
+        "shared_trunk": shared,
+        "layer_norm": config.layer_norm,
+        "input_scale": scales[0],
+    }
+    if not is_conv:
+        return networks.MlpActorCritic(num_outputs, **options)
+    filters, kernels, strides, padding = zip(*convolutions[0], strict=True)
+    options |= {"filters": filters, "kernels": kernels, "strides": strides, "padding": padding[0]}
+    return networks.ConvActorCritic(num_outputs, center=config.center_pictures, **options)

@@ -1,5 +1,6 @@
 """Running statistics that bring observations and rewards to unit scale."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,10 @@ from ppo_mx.algorithm.advantages import moments
 from ppo_mx.parallel.ranks import ALONE, Ranks
 
 OBSERVATION_LIMIT = 10.0
+LEVELS_PER_DEVIATION = 16  # A standardised byte stays a byte, which spans 8 deviations each way.
+LARGEST_PIXEL_FLOOR = 4.0
+PICTURES_PER_UPDATE, PICTURES_REMEMBERED = 256, 60_000
+CACHED_PIXELS = 100_000
 
 
 class RunningMoments:
@@ -40,6 +45,47 @@ class ObservationNormalizer(RunningMoments):
     def __call__(self, observations: np.ndarray) -> np.ndarray:
         standardized = (observations - self.mean) / self.deviation
         return standardized.clip(-OBSERVATION_LIMIT, OBSERVATION_LIMIT).astype(np.float32)
+
+
+class PictureNormalizer(ObservationNormalizer):
+    """Each pixel's moments, over a sample of recent pictures. What never moves becomes 0, whatever its colour."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self._prepare()
+
+    @property
+    def deviation(self) -> np.ndarray:
+        """Without a floor, a pixel that has never changed would be infinitely loud when it does."""
+        floor = min(float(np.sqrt(self.variance.mean())), LARGEST_PIXEL_FLOOR) or 1.0
+        return np.maximum(np.sqrt(self.variance), floor)
+
+    def _prepare(self) -> None:
+        self.offset, self.gain = (
+            self.mean.astype(np.float32),
+            (LEVELS_PER_DEVIATION / self.deviation).astype(np.float32),
+        )
+
+    def update(self, samples: np.ndarray, ranks: Ranks = ALONE) -> None:
+        self.count = min(self.count, PICTURES_REMEMBERED)
+        super().update(samples[:: len(samples) // PICTURES_PER_UPDATE | 1], ranks)  # An odd stride meets all envs.
+        self._prepare()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self._prepare()
+
+    def __call__(self, observations: np.ndarray) -> np.ndarray:
+        """Bytes become int8, in LEVELS_PER_DEVIATION."""
+        if observations.dtype != np.uint8:
+            return super().__call__(observations)
+        levels, stride = np.empty(observations.shape, np.int8), math.ceil(CACHED_PIXELS / self.gain.size)
+        for start in range(0, len(levels), stride):
+            floats = observations[start : start + stride].astype(np.float32)
+            floats -= self.offset
+            floats *= self.gain
+            levels[start : start + stride] = np.rint(floats.clip(-127, 127, out=floats), out=floats)
+        return levels
 
 
 class RewardScaler(RunningMoments):

@@ -1,139 +1,80 @@
-"""One iteration of PPO: collect, estimate advantages, update."""
+"""One iteration of PPO: collect, make targets, update. `run/trainer.py` adds timers, signals and saving."""
 
-from collections.abc import Callable
-from time import perf_counter
+import math
 from typing import Any
 
 import numpy as np
 
 from ppo_mx import seeds
-from ppo_mx.algorithm.advantages import explained_variance
+from ppo_mx.algorithm.advantages import explained_variance, standardize
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.collector import Collector
-from ppo_mx.algorithm.normalization import running_returns
-from ppo_mx.algorithm.rollout import Decision
+from ppo_mx.algorithm.hook import RolloutHook
+from ppo_mx.algorithm.loss_data import bind_loss
+from ppo_mx.algorithm.minibatches import minibatches, sequence_length
+from ppo_mx.algorithm.rollout import Rollout
 from ppo_mx.algorithm.targets import make_batch
-from ppo_mx.config.schedules import value_at
-from ppo_mx.config.settings import Config
-from ppo_mx.envs.interface import EnvPlan, Envs
-from ppo_mx.errors import InputError, RunError
-from ppo_mx.parallel.ranks import ALONE, Ranks, split_evenly
-from ppo_mx.run.episodes import Tally
-
-SCHEDULED = ("epsilon", "learning_rate", "clip_range", "value_clip_range")
-
-
-def env_count(config: Config) -> int:
-    return min(config.num_envs, config.paths or config.num_envs)
+from ppo_mx.arrays import Arrays
+from ppo_mx.backend.interface import Backend
+from ppo_mx.backend.optimizers import Optimizer
+from ppo_mx.config.schedules import scheduled_values
+from ppo_mx.envs.interface import Envs
+from ppo_mx.errors import Diverged
+from ppo_mx.parallel.ranks import ALONE, Ranks
 
 
-def plan_envs(config: Config, ranks: Ranks = ALONE, threads: int = 1) -> EnvPlan:
-    if env_count(config) < ranks.count:
-        raise InputError(f"{ranks.count} workers cannot share {env_count(config)} envs. Raise num_envs or paths.")
-    max_steps = config.max_path_length if config.paths else None
-    return EnvPlan(ranks.share(env_count(config)), config.seed, seeds.Stream.TRAINING, max_steps, threads)
+class PPO:
+    def __init__(self, agent: Agent, envs: Envs, backend: Backend, ranks: Ranks = ALONE) -> None:
+        self.agent, self.config, self.ranks = agent, agent.config, ranks
+        self.collector = Collector(agent, envs, backend)
+        self.hook = RolloutHook(agent, ranks)
+        self.optimizer = Optimizer(agent.model, agent.config, ranks)
+        self.gradient = backend.gradient(bind_loss(agent), self.optimizer.gradients, sequence_length(agent))
 
+    def iterate(self, step: int) -> tuple[Rollout, dict[str, Any]]:
+        agent, ranks = self.agent, self.ranks
+        rng = seeds.generator(self.config.seed, seeds.Stream.TRAINING, step, ranks.index)
+        scheduled = scheduled_values(self.config, step)
 
-class Trainer:
-    def __init__(self, agent: Agent, envs: Envs, bfloat16: bool = False, ranks: Ranks = ALONE) -> None:
-        from ppo_mx.algorithm.learner import Learner
+        agent.begin_statistics(self.collector.inputs, ranks)
+        rollout = self.collector.collect(rng, scheduled["epsilon"], step)
+        hook_metrics = self.hook.apply(rollout, step)
 
-        config = self.config = agent.config
-        self.agent = agent
-        self.tally = Tally()
-        self._ranks = ranks
-        self._learner = Learner(agent.model, config, bfloat16, ranks)
-        self._actor = agent.model.inference(bfloat16=True) if bfloat16 else agent.model.forward
-        self._running_returns = np.zeros(len(envs.indices))
-        horizon, quotas = config.horizon, None
-        if config.paths:
-            shares = split_evenly(config.paths, env_count(config))
-            quotas = [len(shares[index]) for index in envs.indices]
-            horizon = max(quotas) * config.max_path_length
-        self._collector = Collector(envs, horizon, quotas, env_count(config))
+        agent.update_reward_scale(rollout, self.collector.running_returns, ranks)
+        batch = make_batch(rollout, agent, scheduled)
 
-    def start(self) -> None:
-        self.agent.model.initialize(seeds.integer_seed(self.config.seed, seeds.Stream.WEIGHTS))
-        self._collector.start()
+        metrics: dict[str, Any] = self.update(batch, rollout.valid, scheduled["learning_rate"], rng)
+        agent.update_statistics(rollout, batch, ranks)  # Only now, so that the update saw what the policy had seen.
 
-    def iterate(self, check: Callable[[], None] = lambda: None) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """The iteration's metrics and finished episodes. `check` is called often, and may raise to abandon it."""
-        agent, config, ranks, first_step = self.agent, self.config, self._ranks, self.tally.step
-        rng = seeds.generator(config.seed, seeds.Stream.TRAINING, first_step, ranks.index)
-        settings = {name: getattr(config, name) for name in SCHEDULED}
-        scheduled = {
-            name: value_at(setting, first_step, config.total_steps)
-            for name, setting in settings.items()
-            if setting is not None
-        }
-        greedy = config.epsilon_rule == "greedy"
-        inference_seconds = 0.0
+        metrics["explained_variance"] = explained_variance(batch["old_values"], batch["value_targets"], ranks)
+        self.hook.last_metrics = metrics
+        return rollout, metrics | scheduled | hook_metrics
 
-        def decide(observations: np.ndarray) -> Decision:
-            nonlocal inference_seconds
-            check()
-            began = perf_counter()
-            decision = agent.decide(observations, rng, scheduled["epsilon"], greedy, self._actor)
-            inference_seconds += perf_counter() - began
-            return decision
+    def update(
+        self, batch: Arrays, valid: np.ndarray, learning_rate: float, rng: np.random.Generator
+    ) -> dict[str, Any]:
+        """Epochs of minibatches. Return the mean of each of the loss's terms."""
+        config, ranks = self.config, self.ranks
+        advantages = batch["advantages"]
+        if config.standardize_advantages == "rollout":
+            advantages = standardize(advantages, ranks)
+        batch = batch | {"advantages": advantages.astype(np.float32)}
 
-        def check_together() -> None:
-            with ranks.together():
-                check()
+        history, gradient_steps = [], 0
+        for rows, size in minibatches(valid, sequence_length(self.agent) or 1, config, rng, ranks):
+            if config.standardize_advantages == "minibatch":
+                batch["advantages"][rows] = standardize(advantages[rows], ranks)
+            metrics = ranks.sum_by_name(self.gradient(batch, rows, 1 / size))
+            metrics["grad_norm"] = self.optimizer.reduce_gradient()
+            if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+                raise Diverged("The loss or its gradient became NaN or infinite. Try a lower learning_rate.")
+            history.append(metrics)
+            if config.target_kl is not None and metrics["approx_kl"] > config.target_kl:
+                break
+            self.optimizer.step(learning_rate, metrics["grad_norm"])
+            gradient_steps += 1
 
-        started = perf_counter()
-        self._actor.cast_weights()
-        with ranks.together():
-            rollout = self._collector.collect(decide, first_step)
-        collected = perf_counter()
-
-        if agent.reward_scaler:
-            returns, self._running_returns = running_returns(
-                rollout.rewards, rollout.ended, self._running_returns, config.gamma
-            )
-            agent.reward_scaler.update(rollout.flat(returns), ranks)
-        batch = make_batch(rollout, agent)
-        update_metrics = self._learner.update(batch, scheduled, rng, check_together)
-        updated = perf_counter()
-
-        # Refitted only now, so that the update saw what the policy saw when it acted.
-        if agent.baseline:
-            agent.baseline.fit(batch.observations, rollout.flat(rollout.times), batch.value_targets, ranks)
-        if agent.normalizer:
-            agent.normalizer.update(rollout.flat(rollout.observations), ranks)
-        with ranks.together():
-            if not agent.model.is_finite():
-                raise RunError("The weights became NaN or infinite. Try a lower learning_rate.")
-
-        episodes = self.tally.add(rollout, ranks)
-        metrics = {
-            **self.tally.metrics(),
-            **update_metrics,
-            "explained_variance": explained_variance(batch.old_values, batch.value_targets, ranks),
-            **scheduled,
-            "steps_per_second": (self.tally.step - first_step) / (perf_counter() - started),
-            "env_seconds": collected - started - inference_seconds,
-            "inference_seconds": inference_seconds,
-            "update_seconds": updated - collected,
-        }
-        return metrics, episodes
-
-    def state(self) -> dict[str, Any]:
-        """All but the agent's own state. "envs" holds this rank's envs only."""
-        envs = zip(self._collector.envs.state(), self._running_returns.tolist(), strict=True)
-        return {
-            "tally": self.tally.state(),
-            "adam": self._learner.adam.state(),
-            "envs": [{**env, "running_return": running_return} for env, running_return in envs],
-        }
-
-    def restore(self, state: dict[str, Any]) -> list[str]:
-        """From a state whose "envs" are those of all ranks. Return why any episodes began afresh."""
-        if len(state["envs"]) != env_count(self.config):
-            raise InputError(f"num_envs cannot change on resume: the checkpoint has {len(state['envs'])} envs.")
-        self.tally.restore(state["tally"])
-        self._learner.adam.restore(state["adam"])
-        envs = [state["envs"][index] for index in self._collector.envs.indices]
-        reasons = self._collector.restore(envs)
-        self._running_returns[:] = [0 if why else env["running_return"] for env, why in zip(envs, reasons, strict=True)]
-        return [reason for reason in reasons if reason]
+        if not self.agent.model.is_finite():
+            raise Diverged("The weights became NaN or infinite. Try a lower learning_rate.")
+        means = {name: sum(metrics[name] for metrics in history) / len(history) for name in history[0]}
+        return means | {"gradient_steps": gradient_steps}

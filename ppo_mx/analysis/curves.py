@@ -1,46 +1,14 @@
-"""Runs' logs as curves, with seeds gathered."""
+"""Runs' logs as curves."""
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ppo_mx.config.kinds import as_typed
 from ppo_mx.errors import InputError, suggest
-from ppo_mx.run_folder.folder import CONFIG, RunFolder
+from ppo_mx.run_folder.folder import RunFolder
 
 Curve = tuple[np.ndarray, np.ndarray]
-# These tell nothing about how a run learns.
-IGNORED_SETTINGS = {"seed", "module_files", "config_module"}
-
-
-def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
-    """A folder that holds runs, such as a sweep's, stands for them. Files that a shell pattern caught are skipped."""
-    found: dict[Path, None] = {}
-    for path in (path.expanduser() for path in paths):
-        inner = [] if RunFolder(path).holds_run else [file.parent for file in sorted(path.glob(f"*/{CONFIG}"))]
-        if not path.is_file():
-            found |= dict.fromkeys(run.resolve() for run in inner or [path])
-    if not found:
-        raise InputError("Name at least one run folder.")
-    return [RunFolder(path) for path in found]
-
-
-def group_seeds(runs: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
-    """Runs that differ only in seed, under a label of the settings that set them apart from the others."""
-    groups: dict[str, list[RunFolder]] = {}
-    for run in runs:
-        settings = {name: value for name, value in run.read_settings().items() if name not in IGNORED_SETTINGS}
-        groups.setdefault(json.dumps(settings), []).append(run)
-    variants: list[dict[str, Any]] = [json.loads(key) for key in groups]
-    differing = {name for one in variants for name in one if any(other.get(name) != one[name] for other in variants)}
-    labelled: dict[str, list[RunFolder]] = {}
-    for settings, members in zip(variants, groups.values(), strict=True):
-        label = "  ".join(f"{name}={as_typed(value)}" for name, value in settings.items() if name in differing)
-        labelled.setdefault(label or settings.get("env", ""), []).extend(members)
-    return labelled
+MAX_POINTS = 20_000
 
 
 def read_curves(runs: Sequence[RunFolder], metric: str, against: str) -> list[Curve]:
@@ -48,21 +16,28 @@ def read_curves(runs: Sequence[RunFolder], metric: str, against: str) -> list[Cu
     curves = []
     for run in runs:
         for table in (run.metrics, run.evaluations, run.episodes):
-            rows = [row for row in table.read() if row.get(metric) is not None]
-            if rows:
-                steps, values = (np.array([row[name] for row in rows]) for name in ("step", metric))
+            steps, values = map(_thinned, table.column(metric))
+            if len(steps):
                 curves.append((steps if against == "steps" else _minutes_at(run, steps), values))
                 break
     return curves
 
 
+def _thinned(values: np.ndarray) -> np.ndarray:
+    """The means of neighbours, where there are more points than a picture can show."""
+    starts = np.arange(0, len(values), len(values) // MAX_POINTS + 1)
+    return np.add.reduceat(values, starts) / np.diff([*starts, len(values)]) if len(values) else values
+
+
 def _minutes_at(run: RunFolder, steps: np.ndarray) -> np.ndarray:
-    clock = np.array([(0, 0), *((row["step"], row["wall_seconds"]) for row in run.metrics.read())])
-    return np.interp(steps, *clock.T) / 60
+    logged_steps, seconds = run.metrics.column("wall_seconds")
+    if not len(seconds):
+        raise InputError(f"{run.metrics.path} has no wall_seconds.")
+    return np.interp(steps, [0, *logged_steps], [0, *seconds]) / 60
 
 
 def unknown_metric(runs: Sequence[RunFolder], metric: str) -> InputError:
-    known = {name: None for run in runs for table in run.tables for row in table.read()[-1:] for name in row}
-    if not known or metric in known:
+    known = {name: None for run in runs for table in run.tables for name in table.header()}
+    if known.keys() <= {"step", "return", "length", "mean_return"} or metric in known:
         return InputError(f"No run has logged a value of {metric} yet.")
     return InputError(f"There is no metric {metric!r}.{suggest(metric, known)} The runs have: {', '.join(known)}.")

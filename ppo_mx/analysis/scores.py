@@ -1,13 +1,12 @@
 """The table with which a sweep ends."""
 
-import csv
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ppo_mx.analysis.statistics import interquartile_mean, interval
+from ppo_mx.run_folder.folder import RunFolder
 
 STATISTICS: dict[str, Callable[..., Any]] = {"mean": np.mean, "iqm": interquartile_mean}
 
@@ -22,20 +21,22 @@ def summarize(scores: Sequence[float]) -> dict[str, float | None]:
     return summary
 
 
-def write_csv(scores: Mapping[str, Sequence[float]], path: Path) -> None:
-    """Each label begins with a setting's name, so no spreadsheet takes it for a formula."""
-    rows = [{"settings": label, "seeds": len(seeds), **summarize(seeds)} for label, seeds in scores.items()]
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+def sweep_numbers(groups: Mapping[str, Sequence[RunFolder]]) -> list[list[Any]]:
+    """`capped` counts the episodes that a time limit ended."""
+    rows = []
+    for label, runs in groups.items():
+        scores = [run.read_score() or {} for run in runs]
+        counts = {name: sum(score.get(name, 0) for score in scores) for name in ("capped", "episodes")}
+        rows.append(
+            {"settings": label, "seeds": len(runs), **summarize([score["mean_return"] for score in scores]), **counts}
+        )
+    return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 
-def as_text(scores: Mapping[str, Sequence[float]]) -> str:
-    rows = [["settings", "seeds", "mean [95% interval]", "interquartile mean [95% interval]"]]
-    for label, seeds in scores.items():
-        cells = {name: "-" if value is None else f"{value:.2f}" for name, value in summarize(seeds).items()}
-        estimates = (f"{cells[name]} [{cells[f'{name}_low']}, {cells[f'{name}_high']}]" for name in STATISTICS)
-        rows.append([label, str(len(seeds)), *estimates])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def sweep_table(groups: Mapping[str, Sequence[RunFolder]]) -> list[list[str]]:
+    rows = [["settings", "seeds", "mean [95% interval]", "interquartile mean [95% interval]", "capped by a time limit"]]
+    for label, seeds, *estimates, capped, episodes in sweep_numbers(groups)[1:]:
+        cells = ["-" if value is None else f"{value:.2f}" for value in estimates]
+        intervals = ["{} [{}, {}]".format(*cells[start : start + 3]) for start in (0, 3)]
+        rows.append([label, str(seeds), *intervals, f"{capped} of {episodes} episodes"])
+    return rows

@@ -50,12 +50,13 @@ class FlatArrays:
 
     def __init__(self, shapes: dict[str, tuple[int, ...]], context: Any) -> None:
         self.shapes = shapes
-        starts, size = {}, 0
+        self.spans: dict[str, range] = {}
+        size = 0
         for name, shape in shapes.items():
-            starts[name] = size
-            size += math.ceil(math.prod(shape) / ALIGNMENT) * ALIGNMENT
+            self.spans[name] = range(size, size + math.ceil(math.prod(shape) / ALIGNMENT) * ALIGNMENT)
+            size = self.spans[name].stop
         self.whole = Buffer.zeros((max(size, 1),), context)
-        self.parts = {name: self.whole.section(starts[name], shape) for name, shape in shapes.items()}
+        self.parts = {name: self.whole.section(self.spans[name].start, shape) for name, shape in shapes.items()}
 
     def state(self) -> dict[str, np.ndarray]:
         self.whole.download()

@@ -1,20 +1,44 @@
 """The one place that imports MXNet."""
 
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ppo_mx.errors import InputError, RunError
+from ppo_mx.messages import STDERR
 
 SYSTEM_PACKAGES = {"libquadmath.so": "libquadmath0", "libgomp.so": "libgomp1"}
 
+
+@contextmanager
+def _without_engine_line() -> Iterator[None]:
+    """MXNet's C++ names its engine on stderr, and has no switch for that. Any other line is passed on."""
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(STDERR), "wb") as stderr:
+        os.dup2(held.fileno(), STDERR)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), STDERR)
+            held.seek(0)
+            stderr.writelines(line for line in held if b"MXNet start using engine" not in line)
+
+
 try:
-    import mxnet as mx
+    with _without_engine_line():
+        import mxnet as mx
+
+        mx.nd.waitall()  # starts the engine
 except OSError as error:
     for library, package in SYSTEM_PACKAGES.items():
         if library in str(error):
             raise RunError(f"MXNet needs {library}. On Debian or Ubuntu, run: sudo apt install {package}") from None
     raise
 
-__all__ = ["Tensor", "context", "mx"]
+__all__ = ["Tensor", "context", "mx", "reason"]
 
 Tensor = Any
 """An NDArray or a Symbol. A formula takes `F`, which is `mx.nd` or `mx.sym` to match."""
@@ -28,3 +52,8 @@ def context(device: str, rank: int = 0) -> Any:
     if not mx.context.num_gpus():
         raise InputError("device gpu was asked for, but MXNet sees no GPU.")
     return mx.gpu(rank % mx.context.num_gpus())
+
+
+def reason(error: Exception) -> str:
+    """An MXNetError without its C++ stack."""
+    return str(error).strip().splitlines()[-1]

@@ -1,4 +1,4 @@
-"""Flags from dataclasses, through tyro."""
+"""Flags from dataclasses. tyro reads a command's options and prints the help, and the config reads its own settings."""
 
 import re
 import warnings
@@ -10,8 +10,9 @@ import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from ppo_mx import Config, Schedule
-from ppo_mx.config.kinds import as_typed, setting_kinds
-from ppo_mx.errors import InputError, suggest
+from ppo_mx.config.kinds import admits, as_typed, setting_kinds
+from ppo_mx.config.settings import suggest_setting
+from ppo_mx.errors import InputError
 
 Options = TypeVar("Options")
 Number = Annotated[str | None, tyro.conf.arg(metavar="N")]
@@ -23,7 +24,8 @@ def _metavar(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return "{" + ",".join(get_args(kind)) + "}"
     names = {
-        Schedule: "X|START,END[,STEPS]",
+        Schedule: "X|SCHEDULE",
+        dict: "NAME=VALUE,...",
         tuple: "N,N,...",
         bool: "{true,false}",
         int: "N",
@@ -37,8 +39,7 @@ _as_text = ConstructorRegistry()
 
 
 @_as_text.primitive_rule
-def _leave_reading_to_the_config(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
-    """A flag's text is then read by the same rules as a value in a module or in config.json."""
+def _show_as_typed(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
     if info.type is bool or (isinstance(info.type, type) and issubclass(info.type, Config)):
         return None
     return PrimitiveConstructorSpec(
@@ -65,7 +66,7 @@ def _flag_names(kind: type) -> set[str]:
 def _refuse_unknown_flags(arguments: Sequence[str], known: set[str]) -> None:
     for name in map(_flag_name, arguments):
         if name and name not in known:
-            raise InputError(f"There is no flag --{name}.{suggest(f'--{name}', (f'--{flag}' for flag in known))}")
+            raise InputError(f"There is no flag --{name}.{suggest_setting(name, known, as_flag=True)}")
 
 
 def parse_options(kind: type[Options], command: str, arguments: Sequence[str]) -> Options:
@@ -81,12 +82,14 @@ def parse_with_settings(
     if HELP_FLAGS.intersection(arguments):
         with suppress(SystemExit):
             parse_options(kind, command, ["--help"])
-        parse_settings(config, command, ["--help"])
-    own, settings = separate_flags(kind, arguments)
-    return parse_options(kind, command, own), parse_settings(config, command, settings)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # tyro misreads nested unions.
+            tyro.cli(type(config), default=config, args=["--help"], prog=f"ppo-mx {command}", registry=_as_text)
+    own, settings = _separate_flags(kind, arguments)
+    return parse_options(kind, command, own), parse_settings(config, settings)
 
 
-def separate_flags(kind: type, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+def _separate_flags(kind: type, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """The flags that belong to `kind`, and the others, each with its values."""
     own: list[str] = []
     others: list[str] = []
@@ -98,10 +101,34 @@ def separate_flags(kind: type, arguments: Sequence[str]) -> tuple[list[str], lis
     return own, others
 
 
-def parse_settings(config: Config, command: str, arguments: Sequence[str]) -> Config:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* does not match any type in Union")  # tyro misreads nested unions.
-        return tyro.cli(type(config), default=config, args=arguments, prog=f"ppo-mx {command}", registry=_as_text)
+def parse_settings(config: Config, arguments: Sequence[str]) -> Config:
+    """A flag's text is read by the same rules as a value in a module or in config.json."""
+    kinds, words = setting_kinds(type(config)), dict[str, list[str]]()
+    values: list[str] | None = None
+    for argument in arguments:
+        if flag := _flag_name(argument):
+            name, rest = flag.replace("-", "_"), argument[len(flag) + 2 :]
+            if rest[:1] not in ("", "="):
+                raise InputError(f"There is no flag {argument}.")
+            words[name] = values = [rest[1:]] if rest else []
+            words.pop(name.removeprefix("no_") if name not in kinds else f"no_{name}", None)
+        elif values is None:
+            raise InputError(f"{argument!r} belongs to no flag. A setting is typed as --name value.")
+        else:
+            values.append(argument)
+    changes: dict[str, Any] = {}
+    for name, given in words.items():
+        if name not in kinds and (given or kinds.get(name.removeprefix("no_")) is not bool):
+            raise InputError(f"--{name.replace('_', '-')} is no setting that takes a value.")
+        if name not in kinds:
+            changes[name.removeprefix("no_")] = False
+        elif given or admits(kinds[name], tuple):
+            changes[name] = ",".join(given)
+        elif admits(kinds[name], bool):
+            changes[name] = True
+        else:
+            raise InputError(f"--{name.replace('_', '-')} needs a value.")
+    return config.replace(**changes)
 
 
 def split_preset(command: str, arguments: Sequence[str]) -> tuple[str, list[str]]:

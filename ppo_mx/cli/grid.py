@@ -3,68 +3,53 @@
 import hashlib
 import itertools
 import json
+import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ppo_mx import Config
-from ppo_mx.config.experiment import Recipe
+from ppo_mx.cli.effects import refuse_idle_setting
+from ppo_mx.cli.trials import Trial, identity, probed
+from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.kinds import as_typed
 from ppo_mx.errors import InputError
-from ppo_mx.run_folder.folder import RunFolder, read_json
+from ppo_mx.run_folder.folder import RunFolder
 
-# These may change between one call of a sweep and the next.
-INCIDENTAL_SETTINGS = {"module_files", "workers", "threads"}
 UNSAFE_IN_NAMES = r"[^a-zA-Z0-9_=.,+-]"
+MAX_RUNS = 10_000
 
 
-@dataclass(frozen=True)
-class Trial:
-    label: str
-    """The same for each seed of one grid point."""
-    changes: dict[str, str]
-    recipe: Recipe
-    folder: RunFolder
-
-    @property
-    def score_file(self) -> Path:
-        return self.folder.path / "score.json"
-
-    def score(self) -> float | None:
-        """None until the run has ended and its last checkpoint has been evaluated."""
-        result = read_json(self.score_file) if self.score_file.exists() else {}
-        return result["mean_return"] if self.folder.checkpoints.steps()[-1:] == [result.get("step")] else None
-
-    def refuse_other_run(self) -> None:
-        saved = self.folder.read_settings() if self.folder.holds_run else {}
-        for name, value in _identity(self.recipe).items():
-            if saved.get(name, value) != value:
-                raise InputError(
-                    f"{self.folder.path} has {name} {as_typed(saved[name])}, not {as_typed(value)}. "
-                    "Choose another --sweep-dir."
-                )
+def _refuse_too_many(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise InputError(f"That would be {runs:,} runs, and a sweep takes up to {MAX_RUNS:,}.")
 
 
 def read_seeds(words: Sequence[str]) -> list[int]:
     seeds: list[int] = []
     for word in ",".join(words).replace(",", " ").split():
-        span = re.fullmatch(r"(\d+)(?:-(\d+))?", word)
+        span = re.fullmatch(r"(\d{1,30})(?:-(\d{1,30}))?", word)
         if not span or int(span[2] or span[1]) < int(span[1]):
             raise InputError(f"--seeds takes numbers or ranges, as in 1 2 3 or 1-10, not {word!r}.")
+        _refuse_too_many(len(seeds) + int(span[2] or span[1]) - int(span[1]) + 1)
         seeds += range(int(span[1]), int(span[2] or span[1]) + 1)
     if not seeds:
         raise InputError("--seeds needs at least one seed.")
     return list(dict.fromkeys(seeds))
 
 
+def split_axis(words: Sequence[str]) -> tuple[str, list[str]]:
+    """A setting's name and its values, from `NAME A B` or `NAME=A B`."""
+    name, *values = [*words[0].split("=", 1), *words[1:]] if words else [""]
+    return name.replace("-", "_"), values
+
+
 def read_grid(axes: Sequence[Sequence[str]], config: Config) -> dict[str, list[str]]:
     """Each setting's values, checked and in one spelling."""
     grid: dict[str, list[str]] = {}
     for words in axes:
-        name, *values = [*words[0].split("=", 1), *words[1:]] if words else [""]
-        name = name.replace("-", "_")
+        name, values = split_axis(words)
         if len(values) < 2:
             raise InputError(
                 "--grid takes a setting and two or more values, with spaces between them, as in: "
@@ -72,34 +57,42 @@ def read_grid(axes: Sequence[Sequence[str]], config: Config) -> dict[str, list[s
             )
         if name == "seed" or name in grid:
             raise InputError(f"--grid names {name}, which is being varied already.")
+        _refuse_too_many(math.prod(map(len, [values, *grid.values()])))
         spellings = (as_typed(getattr(config.replace(**{name: value}), name)) for value in values)
         grid[name] = list(dict.fromkeys(spellings))
     return grid
-
-
-def _identity(recipe: Recipe) -> dict[str, Any]:
-    return {name: value for name, value in recipe.to_data().items() if name not in INCIDENTAL_SETTINGS}
 
 
 def _digest(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:6]
 
 
-def default_sweep_dir(preset: str, recipe: Recipe) -> Path:
-    """The same command finds the same folder, and other settings get another."""
-    return Path("runs", f"sweep-{Path(preset).stem}-{_digest(_identity(recipe))}")
+def default_folder(command: str, preset: str, experiment: Experiment, *also: Any) -> Path:
+    """The same command finds the same folder. Other settings or other code get another."""
+    experiment.gather_code()
+    described = [identity(experiment.to_data(), experiment.code.digest), *also]
+    return Path("runs", f"{command}-{Path(preset).stem}-{_digest(described)}")
 
 
-def plan_trials(recipe: Recipe, seeds: Sequence[int], grid: dict[str, list[str]], folder: Path) -> list[Trial]:
+def plan_trials(experiment: Experiment, seeds: Sequence[int], grid: dict[str, list[str]], folder: Path) -> list[Trial]:
     """Seed by seed, so that an interrupted sweep has something for every grid point."""
-    trials = []
-    for seed, values in itertools.product(seeds, itertools.product(*grid.values())):
-        point = dict(zip(grid, values, strict=True))
+    _refuse_too_many(len(seeds) * math.prod(map(len, grid.values())))
+    points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    variants = [probed(experiment.replace(**point)) for point in points]
+    for name in grid:
+        refuse_idle_setting(name, variants)
+    named = []
+    for point, (variant, env) in zip(points, variants, strict=True):
         label = "  ".join(f"{name}={value}" for name, value in point.items())
+        label = label or (
+            f"label={variant.config.label}" if variant.config.label else f"env={variant.config._env_name(env.name)}"
+        )
         name = "".join(f"{name}={value}_" for name, value in sorted(point.items()))
         if len(name) > 150 or re.search(UNSAFE_IN_NAMES, name):
             name = re.sub(UNSAFE_IN_NAMES, "-", name)[:150] + f"{_digest(point)}_"
-        changes = {**point, "seed": str(seed)}
-        run = RunFolder(folder / f"{name}seed={seed}")
-        trials.append(Trial(label or f"env={recipe.config.env}", changes, recipe.replace(**changes).settled(), run))
-    return trials
+        named.append((label, variant, name))
+    return [
+        Trial(label, variant.replace(seed=seed), RunFolder(folder / f"{name}seed={seed}"))
+        for seed in seeds
+        for label, variant, name in named
+    ]

@@ -14,48 +14,95 @@ import numpy as np
 from PIL import Image
 
 from ppo_mx import seeds
-from ppo_mx.envs.make import make_rendering_env
-from ppo_mx.envs.spaces import Spaces
-from ppo_mx.errors import InputError
-from ppo_mx.policy import Policy
-from ppo_mx.run.saved import SavedAgent
+from ppo_mx.arrays import STATES
+from ppo_mx.config.experiment import Experiment
+from ppo_mx.envs.interface import EnvPlan
+from ppo_mx.envs.local import LocalEnvs
+from ppo_mx.envs.make import env_name, make_rendering_env
+from ppo_mx.errors import InputError, RunError
+from ppo_mx.run.saved import SavedAgent, announce_code
 
 DEFAULT_FPS = 30
 
 
-def film(saved: SavedAgent, episodes: int, path: Path) -> None:
+def film(saved: SavedAgent, experiment: Experiment, path: Path) -> None:
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")
     if not os.environ.get("DISPLAY") and find_library("OSMesa"):
         os.environ.setdefault("MUJOCO_GL", "osmesa")
-    with closing(make_rendering_env(saved.recipe)) as env:
+    announce_code(experiment)
+    with experiment.code.in_use(), closing(make_rendering_env(experiment)) as env:
         if hasattr(env.unwrapped, "mujoco_renderer") and not os.environ.keys() & {"DISPLAY", "MUJOCO_GL"}:
             raise InputError("MuJoCo needs OSMesa to draw with no display. On Debian: sudo apt install libosmesa6")
-        saved.agent.spaces.check_same(Spaces(env.observation_space, env.action_space, saved.recipe.config))
         write = _write_gif if path.suffix == ".gif" else _write_mp4
-        write(_frames(saved, env, episodes), env.metadata.get("render_fps") or DEFAULT_FPS, path)
+        write(_frames(saved, experiment, env), env.metadata.get("render_fps") or DEFAULT_FPS, path)
 
 
-def _frames(saved: SavedAgent, env: gym.Env[Any, Any], episodes: int) -> Iterator[Any]:
-    config = saved.recipe.config
-    policy = Policy(saved.agent, saved.step, config.seed)
-    for episode in range(episodes):
-        observation, _ = env.reset(seed=seeds.integer_seed(config.seed, seeds.Stream.FINAL_EVALUATION, episode, 0))
-        yield env.render()
-        for _ in range(config.eval_max_steps):
-            observation, _, terminated, truncated, _ = env.step(policy.act([observation], config.eval_deterministic)[0])
-            yield env.render()
-            if terminated or truncated:
-                break
+class _Camera(gym.Wrapper[Any, Any, Any, Any]):
+    """It films each step before the reset that may follow."""
+
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self.frames: list[np.ndarray] = []
+        self._shape: tuple[int, ...] | None = None
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self.shoot()
+        return result
+
+    def shoot(self) -> None:
+        rendered: Any = self.env.render()
+        frame = np.atleast_3d(rendered)
+        is_bytes = frame.dtype.kind in "iu" and frame.size and 0 <= frame.min() <= frame.max() <= 255
+        if not is_bytes or np.ndim(rendered) not in (2, 3) or frame.shape[2] not in (1, 3, 4):
+            given = "None" if rendered is None else f"{frame.dtype} of shape {np.shape(rendered)}"
+            raise InputError(
+                f"{env_name(self)}: render() must give (height, width, 3) integers up to 255, not {given}."
+            )
+        if frame.shape != (self._shape or frame.shape):
+            raise InputError(f"{env_name(self)}: render() gave frames of {self._shape} and then {frame.shape}.")
+        self._shape = frame.shape
+        self.frames.append(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)).astype(np.uint8, order="C"))
+
+
+def _frames(saved: SavedAgent, experiment: Experiment, env: gym.Env[Any, Any]) -> Iterator[np.ndarray]:
+    config, agent, camera, stream = experiment.config, saved.agent, _Camera(env), seeds.Stream.FINAL_EVALUATION
+    rng = np.random.default_rng(config.seed)
+    for episode in range(config.eval_episodes):
+        plan = EnvPlan(range(episode, episode + 1), config.seed, stream, config.eval_max_steps, 1, saved.env_state)
+        envs = LocalEnvs([camera], config, plan)
+        agent.spaces.check_same(envs.spaces)
+        inputs, is_over = agent.blank_inputs(1) | envs.reset(), False
+        camera.shoot()
+        while not is_over:
+            if fault := agent.spaces.find_fault(inputs):
+                raise RunError(f"{env_name(env)} gave {fault[1]}.")
+            choice = agent.act(inputs, rng, greedy=config.eval_deterministic)
+            steps = envs.step(choice["actions"], [0])
+            inputs, is_over = (
+                steps.observations | ({STATES: choice[STATES]} if agent.has_memory else {}),
+                bool(steps.endings),
+            )
+            yield from camera.frames
+            camera.frames.clear()
 
 
 def _write_mp4(frames: Iterator[np.ndarray], fps: float, path: Path) -> None:
-    first = next(frames)
+    first, count = next(frames), 1
     with closing(imageio_ffmpeg.write_frames(str(path), first.shape[1::-1], fps=fps, macro_block_size=2)) as encoder:
         encoder.send(None)
         encoder.send(first.tobytes())
         for frame in frames:
             encoder.send(frame.tobytes())
+            count += 1
+    # The encoder's exit status is not passed on, so a full disk shows only in the file.
+    try:
+        is_whole = sum(1 for _ in imageio_ffmpeg.read_frames(str(path), output_params=["-s", "2x2"])) - 1 >= count
+    except (OSError, RuntimeError):
+        is_whole = False
+    if not is_whole:
+        raise OSError("the video came out incomplete, as when the disk is full")
 
 
 def _write_gif(frames: Iterator[np.ndarray], fps: float, path: Path) -> None:
@@ -68,3 +115,5 @@ def _write_gif(frames: Iterator[np.ndarray], fps: float, path: Path) -> None:
         for _ in range(math.ceil(index * ticks_per_frame), math.ceil((index + 1) * ticks_per_frame))
     )
     next(pictures).save(path, save_all=True, append_images=pictures, duration=10 * hundredths, loop=0)
+    with Image.open(path) as written:
+        written.seek(written.n_frames - 1)  # type: ignore[attr-defined]

@@ -1,91 +1,196 @@
-"""A config together with the user's modules that it depends on, as plain data."""
+"""A config together with the user's code that it names. These two are a run's identity."""
 
 import dataclasses
+import functools
+import sys
+from collections import abc
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 from ppo_mx.config import references
-from ppo_mx.config.kinds import plain, setting_kinds
+from ppo_mx.config.kinds import admits, plain, setting_kinds
 from ppo_mx.config.settings import Config
+from ppo_mx.config.user_code import SourceFile, UserCode, import_folder, search_also
 from ppo_mx.errors import InputError
+
+BASE_CLASS = "ppo_mx:Config"  # the public path, so that the class may move inside the package
+ATARI_CLASS, ATARI_SETTINGS = "atari:AtariConfig", {"noop_max", "fire_on_reset", "terminal_on_life_loss"}
+CODE_KEYS = ("config_class", "config_module", "module_files")
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """All that another process needs to rebuild a run's envs and network."""
+class Experiment:
+    """All that another process needs to rebuild a run. Whatever builds from it does so under `code.in_use()`."""
 
     config: Config
     module: str | None = None
-    """The user's hyperparameter module. It is imported before envs are made, as it may register them."""
-    files: dict[str, str] = field(default_factory=dict)
-    """The user's modules and packages by name."""
-
-    def with_local_files(self) -> "Recipe":
-        """Note which of the user's files are in use. Call it once the env and network have been built."""
-        data = self.to_data()
-        texts = [
-            data["config_class"],
-            *(data[name] or "" for name in ("env", "env_factory", "network_factory")),
-        ]
-        names = [text.partition(":")[0] for text in texts if ":" in text]
-        return dataclasses.replace(self, files=references.local_files([*names, self.module or ""]))
-
-    def replace(self, **settings: Any) -> "Recipe":
-        return dataclasses.replace(self, config=self.config.replace(**settings))
-
-    def settled(self) -> "Recipe":
-        return dataclasses.replace(self, config=self.config._settled())
-
-    def to_data(self) -> dict[str, Any]:
-        data: dict[str, Any] = {}
-        for name in setting_kinds(type(self.config)):
-            value = getattr(self.config, name)
-            data[name] = self._reference(name, value) if callable(value) else plain(value)
-        # Saved runs name the public path, so that the class may move inside the package.
-        is_base = type(self.config) is Config
-        config_class = "ppo_mx:Config" if is_base else self._reference("config_class", type(self.config))
-        return {
-            "config_class": config_class,
-            "config_module": self.module,
-            "module_files": self.files,
-            **data,
-        }
-
-    def _reference(self, setting: str, target: Any) -> str:
-        reference = references.reference_to(target)
-        if reference:
-            return reference
-        if self.module and getattr(references.resolve(f"{self.module}:config"), setting, None) is target:
-            return f"{self.module}:config.{setting}"
-        raise InputError(
-            f"{setting} is {target!r}, which has no name that a saved run could import. "
-            "Define it at the top level of a .py file."
-        )
+    """The user's hyperparameter module. It may register envs, and define `callbacks`."""
+    code: UserCode = field(default_factory=UserCode, compare=False)
+    _known: dict[int, tuple[Any, str]] = field(default_factory=dict, compare=False, repr=False)
+    """Code that has been named or found, with its reference, by its id."""
 
     @classmethod
-    def from_data(cls, data: dict[str, Any], copies: Path | None = None) -> "Recipe":
-        """Rebuild a recipe. A user's module that has changed or gone is taken from `copies`."""
-        settings = dict(data)
-        files = settings.pop("module_files", {})
-        for name, file in files.items():
-            references.search_also(references.import_folder(file))
-            if not references.is_package(file):
-                references.locate({name: _unchanged_source(Path(file), copies and copies / f"{name}.py")})
-        config_class = references.resolve(settings.pop("config_class", "ppo_mx:Config"))
-        if not (isinstance(config_class, type) and issubclass(config_class, Config)):
-            raise InputError(f"config_class {data['config_class']} is not a kind of ppo_mx.Config.")
-        module = settings.pop("config_module", None)
-        return cls(config_class(**settings), module, files)
+    def of_file(cls, file: Path) -> "Experiment":
+        if not file.is_file():
+            raise InputError(f"There is no file {file}.")
+        code = UserCode()
+        module = code.import_file(file.resolve())
+        config = getattr(module, "config", None)
+        if not isinstance(config, Config):
+            raise InputError(f"{file} must define `config`, a ppo_mx.Config.")
+        return cls(config, module.__name__, code)
 
-    def for_child(self) -> dict[str, Any]:
-        """`to_data`, with each module's file as this process resolves it."""
+    def replace(self, **settings: Any) -> "Experiment":
+        return dataclasses.replace(self, config=self.config.replace(**settings))
+
+    def settled(self) -> "Experiment":
+        return dataclasses.replace(self, config=self.config._settled())
+
+    def import_module(self) -> Any:
+        return references.import_module(self.module, "This run") if self.module else None
+
+    def gather_code(self, classes: Iterable[type] = ()) -> None:
+        """Note the user's files behind the settings, and behind the classes of the env that they built."""
         data = self.to_data()
-        return {**data, "module_files": {**self.files, **references.located}}
+        texts = [data["env"], *_references_in(data, type(self.config))]
+        roots = [text.partition(":")[0] for text in texts if ":" in text and not text.startswith(references.UNSAVED)]
+        unsaved = [references.unsaved.get(text) for text in self.unsaved_references()]
+        roots += [getattr(item, "__module__", "") for item in [*classes, *unsaved]]
+        self.code.add_imports_of([*roots, self.module or ""])
+
+    def unsaved_references(self) -> list[str]:
+        found = _references_in(self.to_data(), type(self.config))
+        return [reference for reference in found if reference.startswith(references.UNSAVED)]
+
+    def to_data(self) -> dict[str, Any]:
+        kind = type(self.config)
+        config_class = BASE_CLASS if kind is Config else self._reference("config_class", kind)
+        settings = {}
+        for name, setting_kind in setting_kinds(kind).items():
+            value = getattr(self.config, name)
+            try:
+                settings[name] = plain(value, functools.partial(self._reference, name), setting_kind)
+            except ValueError as error:
+                raise InputError(f"{name} is {value!r}, which a run cannot save: {error}.") from None
+        files = {name: file.path for name, file in sorted(self.code.files.items())}
+        return {"config_class": config_class, "config_module": self.module, "module_files": files, **settings}
+
+    def _reference(self, setting: str, target: Any) -> str:
+        if id(target) not in self._known:
+            reference = self._importable(target) or self._through_config(setting, target)
+            self._known[id(target)] = target, reference or references.unsaved_reference(target)
+        return self._known[id(target)][1]
+
+    def _importable(self, target: Any) -> str | None:
+        if isinstance(target, functools.partial):
+            function = None if target.args else self._importable(target.func)
+            return function and references.with_keywords(function, target.keywords)
+        module, name = getattr(target, "__module__", ""), getattr(target, "__qualname__", "")
+        if getattr(sys.modules.get(module), name, None) is not target:
+            return None
+        module = self.code.name_script(name) if module == "__main__" else module
+        # A test's or a notebook's module may have no file.
+        return (
+            f"{module}:{name}"
+            if module in self.code.files or hasattr(sys.modules.get(module or ""), "__file__")
+            else None
+        )
+
+    def _through_config(self, setting: str, target: Any) -> str | None:
+        """A lambda or a partial is found again through the `config` of the module that holds it."""
+        inner = getattr(getattr(target, "func", target), "__module__", None)
+        for name in filter(None, (self.module, inner, "__main__")):
+            held = getattr(getattr(sys.modules.get(name), "config", None), setting, None)
+            places = {f"{setting}.{index}": item for index, item in enumerate(held)} if isinstance(held, tuple) else {}
+            for place, item in ({setting: held} | places).items():
+                module = item is target and (self.code.name_script("config") if name == "__main__" else name)
+                if module:
+                    return f"{module}:config.{place}"
+        return None
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any], code: UserCode, supplied: Config | None = None) -> "Experiment":
+        """It imports a config class of the user's. `supplied` gives the code that no file holds."""
+        for name, file in code.files.items():
+            search_also(import_folder(name, file.path))
+        settings = {name: value for name, value in data.items() if name not in CODE_KEYS}
+        known = {}
+
+        def found(reference: Any) -> Any:
+            target = references.resolve(reference)
+            if isinstance(reference, str):
+                known[id(target)] = target, reference
+            return target
+
+        with code.in_use():
+            class_reference = data.get("config_class", BASE_CLASS)
+            if not (isinstance(class_reference, str) and references.is_reference(class_reference)):
+                raise InputError(f"config_class must be a 'module:attribute' reference, not {class_reference!r}.")
+            is_supplied = supplied is not None and class_reference.startswith(references.UNSAVED)
+            kind = type(supplied) if is_supplied else found(class_reference)
+            if not (isinstance(kind, type) and issubclass(kind, Config)):
+                raise InputError(f"config_class {class_reference} is not a kind of ppo_mx.Config.")
+            for name in _code_settings(kind) & settings.keys():
+                if supplied is not None and references.UNSAVED in str(settings[name]):
+                    settings[name] = getattr(supplied, name)
+                elif name not in setting_kinds(Config) and isinstance(settings[name], str):
+                    settings[name] = found(settings[name])  # The user's own code calls these.
+            return cls(kind(**settings), data.get("config_module"), code, known)
+
+    def for_child(self) -> bytes:
+        """A message for a process that we start. It is never stored."""
+        data = self.to_data()
+        try:
+            unsaved = cloudpickle.dumps({name: references.resolve(name) for name in self.unsaved_references()})
+        except (TypeError, cloudpickle.pickle.PicklingError) as error:
+            raise InputError(f"The config's code cannot reach other processes: {error}. Put it in a file.") from None
+        return cloudpickle.dumps((data, self.code.files, self.code.is_saved, unsaved))
+
+    @classmethod
+    @contextmanager
+    def from_parent(cls, message: bytes) -> Iterator["Experiment"]:
+        data, files, is_saved, unsaved = cloudpickle.loads(message)
+        code = UserCode(files)
+        code.is_saved = is_saved
+        with code.in_use():
+            references.unsaved.update(cloudpickle.loads(unsaved))
+            yield cls.from_data(data, code)
 
 
-def _unchanged_source(original: Path, copy: Path | None) -> str:
-    # The original is preferred while it is the same, for it may read files that lie beside it.
-    if copy and copy.is_file() and not (original.is_file() and original.read_bytes() == copy.read_bytes()):
-        return str(copy)
-    return str(original)
+def base_config(data: Mapping[str, Any]) -> Config:
+    """The settings that ppo_mx itself reads. None of the user's code is imported."""
+    kind = references.resolve(ATARI_CLASS) if data.keys() >= ATARI_SETTINGS else Config
+    return kind(**{name: value for name, value in data.items() if name in setting_kinds(kind)})
+
+
+def with_defaults(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved settings in one spelling, with those that an earlier release did not have."""
+    config = base_config(data)
+    ours = {name: plain(getattr(config, name), kind=kind) for name, kind in setting_kinds(type(config)).items()}
+    return ours | {name: value for name, value in data.items() if name not in ours}
+
+
+def saved_code(paths: Mapping[str, str], copies: Path, current: bool = False) -> UserCode:
+    """A run's copies of the user's files or, if `current`, those files as they are now."""
+    files = {}
+    for name, path in {**{copy.stem: str(copy) for copy in sorted(copies.glob("*.py"))}, **paths}.items():
+        candidates = [copies / f"{name}.py", Path(path)][:: -1 if current else 1]
+        # Format 1 copied no packages, so those are read where they lie.
+        if source := next((file for file in candidates if file.is_file()), None):
+            files[name] = SourceFile(path, source.read_bytes())
+    return UserCode(files)
+
+
+def _code_settings(kind: type) -> set[str]:
+    return {name for name, setting_kind in setting_kinds(kind).items() if admits(setting_kind, abc.Callable)}
+
+
+def _references_in(data: Mapping[str, Any], kind: type) -> list[str]:
+    values = [data[name] for name in ("config_class", *sorted(_code_settings(kind)))]
+    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    return [item for item in items if isinstance(item, str) and references.is_reference(item)]

@@ -1,108 +1,44 @@
-"""The user's own code: naming it as `module:attribute`, and finding it again in another process."""
+"""Naming a function or class as text, finding it by that name, and calling it."""
 
+import ast
+import functools
+import hashlib
 import importlib
-import importlib.util
 import inspect
-import pkgutil
 import re
-import site
-import sys
-import sysconfig
-from collections.abc import Callable, Iterable
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Callable, Mapping
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from ppo_mx.errors import InputError
 
-OUR_PACKAGES = ("ppo_mx", "atari", "experiments")
-
-# Modules that are imported from a known file, wherever sys.path points.
-located: dict[str, str] = {}
-_imports_under_way: list[str] = []
+UNSAVED = "<unsaved>"
+unsaved: dict[str, Any] = {}
+"""Code that no file holds, such as a notebook's, by the reference that runs save in its place."""
 
 
-class _FreshLoader(SourceFileLoader):
-    def get_code(self, fullname: str) -> Any:
-        # Cached bytecode misses an edit of equal length in the same second, and litters run folders.
-        return self.source_to_code(self.get_data(self.path), self.path)
-
-    def exec_module(self, module: ModuleType) -> None:
-        _imports_under_way.append(self.path)
-        try:
-            super().exec_module(module)
-        finally:
-            _imports_under_way.pop()
+def _split(reference: str) -> tuple[str, dict[str, Any]]:
+    """`module:attribute(size=4)` as the name and the keywords, which are literals."""
+    name, bracket, _ = reference.partition("(")
+    call = ast.parse(f"f{reference.removeprefix(name)}", mode="eval").body if bracket else ast.Call(None, [], [])  # type: ignore[arg-type]
+    if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name) or not isinstance(call, ast.Call) or call.args:
+        raise ValueError(reference)
+    return name, {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
 
 
-class _LocatedFinder:
-    @staticmethod
-    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in located:
-            return None
-        return importlib.util.spec_from_file_location(name, located[name], loader=_FreshLoader(name, located[name]))
+def is_reference(text: str) -> bool:
+    try:
+        return text.startswith(UNSAVED) or bool(_split(text))
+    except (SyntaxError, TypeError, ValueError):
+        return False
 
 
-def locate(files: dict[str, str]) -> None:
-    """Have each module name come from its file, even if a namesake from another run is loaded."""
-    if _LocatedFinder not in sys.meta_path:
-        sys.meta_path.insert(0, _LocatedFinder)
-    for name, file in files.items():
-        if getattr(sys.modules.get(name), "__file__", None) != file:
-            sys.modules.pop(name, None)
-        located[name] = file
-
-
-def search_also(folder: Path | str) -> None:
-    """Let modules be imported from `folder`, behind everything that is installed."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-
-
-def refuse_training_on_import() -> None:
-    if _imports_under_way:
-        raise InputError(
-            f"{_imports_under_way[-1]} starts training when it is imported. "
-            "Put that call under `if __name__ == '__main__':`."
-        )
-
-
-def _is_installed(file: str) -> bool:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return any(Path(file).is_relative_to(folder) for folder in folders)
-
-
-def _name_for(file: Path) -> str:
-    """A module name for a file, which hides nothing that is installed."""
-    name = re.sub(r"\W", "_", file.stem)
-    if name in OUR_PACKAGES or name in sys.stdlib_module_names or name == "__main__":
-        return f"{name}_"
-    namesake = importlib.util.find_spec(name)
-    return f"{name}_" if namesake and namesake.origin and _is_installed(namesake.origin) else name
-
-
-def import_file(file: Path) -> ModuleType:
-    name = _name_for(file)
-    search_also(file.parent)
-    locate({name: str(file)})
-    sys.modules.pop(name, None)
-    return importlib.import_module(name)
-
-
-def reference_to(target: Any) -> str | None:
-    """`module:attribute` for a top-level function or class; None for anything that has no such name."""
-    module_name, name = getattr(target, "__module__", ""), getattr(target, "__qualname__", "")
-    module = sys.modules.get(module_name)
-    if getattr(module, name, None) is not target:
-        return None
-    if module_name == "__main__":
-        script = getattr(module, "__file__", "")
-        if not Path(script).is_file():
-            return None
-        module_name = _name_for(Path(script))
-        locate({module_name: str(Path(script).absolute())})
-    return f"{module_name}:{name}"
+def with_keywords(reference: str, keywords: Mapping[str, Any]) -> str | None:
+    """None unless the keywords read back as they are."""
+    text = f"{reference}({', '.join(f'{name}={value!r}' for name, value in keywords.items())})"
+    return text if is_reference(text) and _split(text)[1] == keywords else None
 
 
 def import_module(name: str, purpose: str) -> ModuleType:
@@ -117,52 +53,92 @@ def import_module(name: str, purpose: str) -> ModuleType:
 def resolve(target: Callable[..., Any] | str) -> Any:
     if not isinstance(target, str):
         return target
-    import_module(target.partition(":")[0], target)
+    if target.startswith(UNSAVED):
+        if target not in unsaved:
+            raise InputError(
+                f"The run needs {display_name(target)}, which no file holds. From Python, hand a config that has it to "
+                "ppo_mx.resume(run, code=config) or ppo_mx.evaluate(run, code=config)."
+            )
+        return unsaved[target]
+    name, keywords = _split(target)
+    module, _, path = name.partition(":")
+    found: Any = import_module(module, name)
     try:
-        return pkgutil.resolve_name(target)
-    except AttributeError as error:
-        raise InputError(f"{target} cannot be found: {error}.") from None
+        for part in path.split("."):
+            found = found[int(part)] if part.isdecimal() else getattr(found, part)
+    except (AttributeError, LookupError) as error:
+        raise InputError(f"{name} cannot be found: {error}.") from None
+    if not callable(found):
+        raise InputError(f"{name} is not a function or a class.")
+    return functools.partial(found, **keywords) if keywords else found
 
 
-def call_factory(target: Callable[..., Any] | str, **offered: Any) -> Any:
-    """Call a user's factory with those of the offered arguments that it names."""
-    factory = resolve(target)
-    if not callable(factory):
-        raise InputError(f"{target} is not a function or a class.")
-    signature = inspect.signature(factory)
-    arguments = {name: value for name, value in offered.items() if name in signature.parameters}
+def display_name(target: Any) -> str:
+    if isinstance(target, str):
+        return target.removeprefix(f"{UNSAVED}:").partition("#")[0]
+    if isinstance(target, functools.partial):
+        return display_name(target.func)
+    return getattr(target, "__name__", type(target).__name__)
+
+
+def call_by_name(target: Callable[..., Any] | str, offered: Mapping[str, Any], *positional: Any, **given: Any) -> Any:
+    """Call the user's code with the given arguments, and with those of the offered ones that it names."""
+    function = resolve(target)
+    signature = inspect.signature(function)
+    taken = {*list(signature.parameters)[: len(positional)], *getattr(function, "keywords", ())}
+    arguments = {name: value for name, value in offered.items() if name in signature.parameters.keys() - taken} | given
     try:
-        signature.bind(**arguments)
+        signature.bind(*positional, **arguments)
     except TypeError as error:
-        raise InputError(
-            f"{getattr(factory, '__name__', target)} cannot be called: {error}. "
-            f"It may ask by name for {', '.join(offered)}."
-        ) from None
-    return factory(**arguments)
+        offer = f" It may ask by name for {', '.join(offered)}." if offered else ""
+        raise InputError(f"{display_name(target)} cannot be called: {error}.{offer}") from None
+    return function(*positional, **arguments)
 
 
-def local_files(module_names: Iterable[str]) -> dict[str, str]:
-    """The files of those modules that are not installed, and of the loaded modules that lie beside them."""
-    loaded = {name: getattr(module, "__file__", None) for name, module in list(sys.modules.items())}
-    local = {
-        name: file
-        for name, file in {**loaded, **located}.items()
-        if isinstance(file, str) and not name.startswith("__") and name.split(".")[0] not in OUR_PACKAGES
-        if is_source(file) and "." not in name and Path(file).is_file() and not _is_installed(file)
-    }
-    roots = {name.split(".")[0] for name in module_names} & local.keys()
-    folders = {import_folder(local[name]) for name in roots}
-    return {name: file for name, file in local.items() if import_folder(file) in folders}
+def unsaved_reference(target: Any) -> str:
+    """A reference that holds in this process only. Its digest keeps runs of different code apart."""
+    known = next((reference for reference, held in unsaved.items() if held is target), None)
+    digest = hashlib.sha256(repr(_outline(target, getattr(getattr(target, "func", target), "__module__", ""))).encode())
+    reference = known or f"{UNSAVED}:{display_name(target)}#{digest.hexdigest()[:8]}"
+    unsaved[reference] = target
+    return reference
 
 
-def is_source(file: str) -> bool:
-    return file.lower().endswith(".py")
+def _outline(value: Any, module: str, depth: int = 8) -> Any:
+    """What a function does and the values that it holds, in a form that is the same in any process."""
+
+    def each(items: Any) -> list[Any]:
+        return [_outline(item, module, depth - 1) for item in items] if depth else []
+
+    if value is None or isinstance(value, str | bytes | int | float | np.generic):
+        return value
+    if isinstance(value, np.ndarray):
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    if isinstance(value, list | tuple):
+        return each(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, each(value)))
+    if isinstance(value, dict):
+        return each(value.items())
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, each(value.co_consts)
+    if isinstance(value, functools.partial):
+        return each([value.func, value.args, value.keywords])
+    if isinstance(value, MethodType):
+        return each([value.__func__, value.__self__])
+    if isinstance(value, FunctionType | type) and value.__module__ in (module, "__main__"):
+        if isinstance(value, type):
+            public = (item for name, item in vars(value).items() if callable(item) or not name.startswith("_"))
+            return each([*value.__bases__, *public])
+        held = [*inspect.getclosurevars(value).nonlocals.values(), *map(value.__globals__.get, _names(value.__code__))]
+        return each([value.__code__, value.__defaults__, value.__kwdefaults__, *held])
+    if isinstance(value, FunctionType | type | ModuleType):
+        return value.__name__
+    return each([type(value), getattr(value, "__dict__", None)])
 
 
-def is_package(file: str) -> bool:
-    return Path(file).name == "__init__.py"
-
-
-def import_folder(file: str) -> Path:
-    """The sys.path entry under which a top-level module or package is found."""
-    return Path(file).absolute().parents[is_package(file)]
+def _names(code: CodeType) -> list[str]:
+    return [
+        *code.co_names,
+        *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)),
+    ]

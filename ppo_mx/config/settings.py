@@ -1,25 +1,36 @@
 """Every setting of a run. The text under each field is its flag's help."""
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from ppo_mx.config.kinds import (
     Count,
     CountOrZero,
+    Decay,
     Factory,
     Fraction,
+    Keywords,
+    Location,
+    Names,
     NonNegative,
+    Optimizer,
     Positive,
     Scheduled,
     ScheduledFraction,
     Sizes,
+    Wrappers,
     read_setting,
+    scheduled_settings,
     setting_kinds,
 )
-from ppo_mx.config.schedules import highest
+from ppo_mx.config.rules import check_together, our_name_for
 from ppo_mx.errors import InputError, suggest
 
+Activation = Literal[
+    "relu", "tanh", "sigmoid", "softrelu", "softsign", "leaky_relu", "prelu", "elu", "selu", "gelu", "swish"
+]
 ConfigT = TypeVar("ConfigT", bound="Config")
 
 
@@ -27,16 +38,25 @@ ConfigT = TypeVar("ConfigT", bound="Config")
 class Config:
     """The settings of a run. A step is one agent decision, summed over envs."""
 
+    # The run
     env: str = "CartPole-v1"
     """A Gymnasium id, or module:Id. With an env factory, a name that the factory may read."""
     env_factory: Factory | None = None
     """A function or class that builds one env, as module:attribute, in place of gymnasium.make."""
+    env_kwargs: Keywords = field(default_factory=dict, hash=False)
+    """Keyword arguments for gymnasium.make or the env factory, as in is_slippery=false,map_name=8x8."""
+    env_wrappers: Wrappers = ()
+    """Wrappers to put around each env, innermost first: classes, functions or module:attribute references."""
     seed: CountOrZero = 1
     """Fixes the first weights, every episode and every sampled action."""
     total_steps: Count = 1_000_000
     """Training ends with the iteration that reaches this step."""
     target_return: float | None = None
     """End early once return_mean, over at least 10 episodes, reaches this."""
+    init_from: Location | None = None
+    """Start from the weights and statistics of this run folder or policy file."""
+    label: str | None = None
+    """The run's name in plots and tables."""
 
     # Collection
     num_envs: Count = 8
@@ -47,20 +67,38 @@ class Config:
     """Collect this many whole episodes for each update, in place of a fixed horizon."""
     max_path_length: Count = 1000
     """With paths, an episode is cut at this many steps."""
-    normalize_observations: bool = False
-    """Standardise vector observations by their running mean and deviation. Pictures are left alone."""
     scale_rewards: bool = False
     """Divide rewards by the running deviation of the discounted return."""
+    rollout_hook: Factory | None = None
+    """Your function that sees each rollout before its targets are made. It may change rewards and add fields."""
+
+    # Observations
+    normalize_observations: bool = False
+    """Standardise vector observations by their running mean and deviation. Pictures are left alone."""
+    normalize_pictures: bool | None = None
+    """Standardise each pixel by its running mean and deviation. None means only in small pictures."""
+    picture_layout: Literal["auto", "channels_first", "channels_last", "flat"] = "auto"
+    """Where a picture has its channels. Auto takes the last axis if that is the shortest, and flat makes a vector."""
+    observation_scale: Positive | None = None
+    """Our networks multiply their input by this. None means 1/255 for uint8 pictures, and otherwise 1."""
+    drop_observations: Names = ()
+    """Parts of a Dict or Tuple observation to leave out, such as mission."""
+    flatten_observations: bool = True
+    """Join the parts of a Dict or Tuple without pictures into one vector. Otherwise a block gets them by name."""
 
     # Exploration
     epsilon: ScheduledFraction = 0.0
     """The chance of a uniformly random action. Discrete actions only."""
     epsilon_rule: Literal["mixture", "greedy"] = "mixture"
     """Otherwise sample the policy (mixture, exact PPO) or take its best action (greedy, off-policy)."""
+    action_masks: bool = False
+    """Take only legal actions, which info["action_mask"] or the env's action_masks() gives."""
     action_bounding: Literal["clip", "tanh"] = "clip"
     """How a Gaussian sample is brought into [-1, 1], which then maps to the action bounds."""
     initial_log_std: float = 0.0
     """The Gaussian's first log standard deviation. It is held within -5 and 2."""
+    gsde_interval: Count | None = None
+    """Make the Gaussian's noise a function of the state (gSDE), and draw a new function after this many steps."""
 
     # Targets
     gamma: Fraction = 0.99
@@ -69,6 +107,8 @@ class Config:
     """The GAE weight: 0 gives one-step advantages, 1 gives Monte Carlo ones."""
     value_target: Literal["gae", "returns"] = "gae"
     """Train values towards GAE + value, or towards the bootstrapped discounted return."""
+    value_lambda: Fraction | None = None
+    """The GAE weight in the value targets. None means gae_lambda."""
     standardize_advantages: Literal["minibatch", "rollout", "none"] = "minibatch"
     """The samples over which advantages get mean 0 and deviation 1."""
     baseline: Literal["critic", "fitted"] = "critic"
@@ -77,6 +117,8 @@ class Config:
     """The fitted baseline's penalty on its squared coefficients."""
 
     # Loss
+    loss_function: Factory | None = None
+    """Your function of (F, data, config) that gives the loss and its terms. None means ppo_mx.ppo_loss."""
     clip_range: Scheduled = 0.2
     """How far from 1 the probability ratio may move before its gradient is cut."""
     value_clip_range: Scheduled | None = None
@@ -85,9 +127,9 @@ class Config:
     """The error of a value against its target."""
     huber_delta: Positive = 1.0
     """The error at which the Huber loss turns from quadratic to linear."""
-    value_weight: NonNegative = 0.5
+    value_weight: Scheduled = 0.5
     """The value loss's weight."""
-    entropy_weight: NonNegative = 0.01
+    entropy_weight: Scheduled = 0.01
     """The entropy bonus's weight."""
 
     # Optimisation
@@ -97,16 +139,28 @@ class Config:
     """The most samples in a minibatch. The rollout is split evenly, so none is dropped."""
     num_minibatches: Count | None = None
     """Split each rollout into this many minibatches, in place of minibatch_size."""
+    optimizer: Optimizer = "adam"
+    """adam, rmsprop, sgd, soap, or a function or class that builds a Gluon optimiser."""
     learning_rate: Scheduled = 3e-4
-    """Adam's step size."""
+    """The optimiser's step size."""
+    adam_beta1: Decay = 0.9
+    """The decay of the gradient's running mean, in adam and soap."""
+    adam_beta2: Decay = 0.999
+    """The decay of the squared gradient's running mean, in adam and soap."""
     adam_epsilon: Positive = 1e-5
-    """Added to Adam's denominator, before bias correction."""
+    """Added to the denominator of adam and soap before bias correction, and under rmsprop's root."""
+    rmsprop_decay: Decay = 0.99
+    """The decay of the squared gradient's running mean, in rmsprop."""
+    sgd_momentum: Decay = 0.0
+    """The momentum of sgd."""
     weight_decay: NonNegative = 0.0
     """This multiple of each weight is added to its gradient."""
     max_grad_norm: Positive | None = 0.5
     """Scale the gradient down to this global norm."""
     target_kl: Positive | None = None
     """Skip the rest of an update once a minibatch's approximate KL exceeds this."""
+    eager: bool = False
+    """Run blocks and the loss as plain Gluon on NDArrays, in one process, so that print and breakpoint() work."""
 
     # Network
     network: Literal["auto", "conv", "mlp"] = "auto"
@@ -114,7 +168,9 @@ class Config:
     network_factory: Factory | None = None
     """A function or class that builds your own Gluon HybridBlock, as module:attribute."""
     hidden_sizes: Sizes | None = None
-    """The dense layers' widths. None means 512 for conv and 64,64 for mlp."""
+    """The dense layers' widths. None means 512 for conv, 128 for small pictures and 64,64 for mlp."""
+    value_hidden_sizes: Sizes | None = None
+    """Other widths for the value, which then has a trunk of its own."""
     conv_filters: Sizes = (32, 64, 64)
     """Each convolution's number of filters."""
     conv_kernels: Sizes = (8, 4, 3)
@@ -123,10 +179,18 @@ class Config:
     """Each convolution's stride."""
     center_pictures: bool = False
     """The conv network subtracts each picture's mean and multiplies by 8. It helps on a plain, bright background."""
-    activation: Literal["relu", "tanh"] | None = None
+    activation: Activation | None = None
     """None means relu for conv and tanh for mlp."""
+    layer_norm: bool = False
+    """Put LayerNorm between each dense layer and its activation."""
     shared_trunk: bool | None = None
     """Whether policy and value share their layers. None means true for conv and false for mlp."""
+    memory: Literal["none", "lstm", "gru"] = "none"
+    """A recurrent layer after each trunk. Its state is blank at each episode's start."""
+    memory_size: Count = 128
+    """The recurrent layer's width."""
+    sequence_length: Count = 16
+    """With memory, the most steps through which a gradient flows back. At most the horizon and a minibatch."""
 
     # Hardware
     device: Literal["cpu", "gpu"] = "cpu"
@@ -143,6 +207,8 @@ class Config:
     # Reports
     log_interval: Count = 10_000
     """Steps between rows of metrics.csv."""
+    info_keys: Names = ()
+    """Keys of an episode's last info. Each is a column of episodes.csv, and its mean one of metrics.csv."""
     eval_interval: CountOrZero = 100_000
     """Steps between evaluations. 0 turns them off, the last one too."""
     eval_episodes: Count = 10
@@ -163,7 +229,7 @@ class Config:
     def __new__(cls: type[ConfigT], **settings: Any) -> ConfigT:
         # Ahead of __init__, so that dataclasses.replace gets the suggestion too.
         for name in settings.keys() - setting_kinds(cls).keys():
-            raise InputError(f"There is no setting named {name}.{suggest(name, setting_kinds(cls))}")
+            raise InputError(f"There is no setting named {name}.{suggest_setting(name, setting_kinds(cls))}")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -174,16 +240,41 @@ class Config:
         """A copy with these settings changed."""
         return dataclasses.replace(self, **settings)
 
+    def _scheduled_settings(self) -> list[str]:
+        return scheduled_settings(type(self))
+
     def _settled(self: ConfigT) -> ConfigT:
         """The config as a run saves it, checked as a whole once every flag has been applied."""
-        if not len(self.conv_filters) == len(self.conv_kernels) == len(self.conv_strides):
-            raise InputError("conv_filters, conv_kernels and conv_strides must be equally long.")
-        samples = self.num_envs * self.horizon
-        if self.paths is None and (self.num_minibatches or 0) > samples:
-            raise InputError(f"num_minibatches is {self.num_minibatches}, but a rollout has only {samples} samples.")
-        if highest(self.epsilon) == 0 and self.epsilon_rule == "greedy":
-            raise InputError("epsilon_rule greedy never explores while epsilon is 0. Set --epsilon.")
+        check_together(self)
         return self
 
-    def _env_summary(self) -> str:
-        return self.env if self.env_factory is None else getattr(self.env_factory, "__name__", str(self.env_factory))
+    def _env_name(self, built: str) -> str:
+        """`built` is the id or the class of the env that was really made."""
+        return built
+
+    def _env_details(self) -> str:
+        """What follows the env's name in a run's first line."""
+        return ""
+
+    def _has_pausable_envs(self) -> bool:
+        """Whether the factory's vector env can step some of its envs alone, so that evaluation may use it too."""
+        return False
+
+    def _preprocessing(self) -> dict[str, Any]:
+        """What the env factory does to observations, for whoever runs an exported model without it."""
+        return {}
+
+    def _benchmark_task(self) -> tuple[str, float, float] | None:
+        """The env's name in a published suite, and the scores that count there as 0 and as 1."""
+        return None
+
+
+def suggest_setting(name: str, choices: Iterable[str], as_flag: bool = False) -> str:
+    """Our name for another library's setting, or else the closest spelling."""
+
+    def spelt(word: str) -> str:
+        return f"--{word.replace('_', '-')}" if as_flag else word
+
+    names = [spelt(choice) for choice in choices]
+    ours = spelt(our_name_for(name.replace("-", "_")))
+    return f" Here it is called {ours}." if ours in names else suggest(spelt(name), names)

@@ -1,1 +1,1 @@
-"""Envs, collection and evaluation. These take a policy callable and know nothing of MXNet."""
+"""Making envs and stepping them. Nothing here knows of MXNet."""

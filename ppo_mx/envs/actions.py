@@ -1,32 +1,39 @@
-"""From a policy's raw samples, (B, K), to actions that the env accepts."""
+"""From a policy's raw samples to actions that the env accepts, and from the env's masks to the policy's.
+
+A batch of samples is (B, K) float32: the discrete choices, each counted from 0, and then the real numbers.
+"""
 
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
+from ppo_mx.envs.nesting import Path, is_nested, leaves, nested, path_name
 from ppo_mx.errors import InputError
 
+MAX_BOX_CHOICES = 4096
 
-class DiscreteActions:
-    """K choices, each counted from 0."""
 
-    def __init__(self, space: Space[Any], sizes: Any, starts: Any) -> None:
+class Choices:
+    def __init__(self, space: Any, sizes: Any, starts: Any) -> None:
         self.space = space
         self.sizes = [int(size) for size in np.ravel(sizes)]
-        self.starts = np.ravel(starts)
+        self.starts = np.ravel(starts).astype(np.int64)
+        self.width = len(self.sizes)
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
-        return (samples + self.starts).astype(self.space.dtype).reshape(len(samples), *(self.space.shape or ()))
+        return (
+            (samples.astype(np.int64) + self.starts).astype(self.space.dtype).reshape(len(samples), *self.space.shape)
+        )
 
 
-class ContinuousActions:
-    """K real numbers, brought into [-1, 1] and stretched over the bounds."""
+class Reals:
+    """They are brought into [-1, 1] and stretched over the bounds."""
 
     def __init__(self, space: spaces.Box, bounding: str) -> None:
         self.space = space
         self.bounding = bounding
-        self.size = space.low.size
+        self.width = space.low.size
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
         self.centre, self.radius = (high + low) / 2, (high - low) / 2
 
@@ -36,19 +43,92 @@ class ContinuousActions:
         return (self.centre + self.radius * unit).clip(self.space.low, self.space.high).astype(self.space.dtype)
 
 
-ActionCodec = DiscreteActions | ContinuousActions
-
-
-def action_codec(space: Space[Any], bounding: str) -> ActionCodec:
+def _leaf(path: Path, space: Space[Any], bounding: str) -> Choices | Reals:
     if isinstance(space, spaces.Discrete):
-        return DiscreteActions(space, space.n, space.start)
+        return Choices(space, space.n, space.start)
     if isinstance(space, spaces.MultiDiscrete):
-        return DiscreteActions(space, space.nvec, space.start)
+        return Choices(space, space.nvec, space.start)
     if isinstance(space, spaces.MultiBinary):
-        return DiscreteActions(space, np.full(space.shape, 2), np.zeros(space.shape, dtype=int))
-    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating) and space.is_bounded():
-        return ContinuousActions(space, bounding)
+        return Choices(space, np.full(space.shape, 2), np.zeros(space.shape))
+    if isinstance(space, spaces.Box) and space.is_bounded():
+        if np.issubdtype(space.dtype, np.floating):
+            return Reals(space, bounding)
+        sizes = space.high.astype(np.float64) - space.low + 1
+        if sizes.max() <= MAX_BOX_CHOICES:
+            return Choices(space, sizes, space.low)
     raise InputError(
-        f"The action space {space} is not supported. "
-        "Use Discrete, MultiDiscrete, MultiBinary, or a Box of floats with finite bounds."
+        f"The action space {space}{f' of the part {path_name(path)!r}' if path else ''} is not supported. "
+        "Use Discrete, MultiDiscrete, MultiBinary, a Box of floats with finite bounds, "
+        f"a Box of integers with up to {MAX_BOX_CHOICES:,} values each, or a Dict or Tuple of them."
     )
+
+
+class ActionCodec:
+    def __init__(self, space: Space[Any], bounding: str) -> None:
+        self.space = space
+        found = {path: _leaf(path, leaf, bounding) for path, leaf in leaves(space).items()}
+        self.leaves = dict(sorted(found.items(), key=lambda item: isinstance(item[1], Reals)))
+        self.sizes = [size for leaf in self.leaves.values() if isinstance(leaf, Choices) for size in leaf.sizes]
+        """How many options each discrete choice has."""
+        ends = np.cumsum([leaf.width for leaf in self.leaves.values()]).tolist()
+        self.columns = {
+            path: slice(end - self.leaves[path].width, end) for path, end in zip(self.leaves, ends, strict=True)
+        }
+        self.width = ends[-1]
+        self.real_count = self.width - len(self.sizes)
+
+    def pack(self, samples: np.ndarray) -> np.ndarray:
+        """The env's actions in one array of numbers, which can be saved. Nested ones lie leaf by leaf in a row."""
+        if not is_nested(self.space):
+            return self.leaves[()].decode(samples)
+        decoded = [leaf.decode(samples[:, self.columns[path]]) for path, leaf in self.leaves.items()]
+        return np.concatenate([leaf.reshape(len(samples), -1) for leaf in decoded], axis=1, dtype=np.float64)
+
+    def _unpack_leaves(self, packed: np.ndarray) -> dict[Path, np.ndarray]:
+        return {
+            path: packed[:, self.columns[path]].astype(leaf.space.dtype).reshape(len(packed), *leaf.space.shape)
+            for path, leaf in self.leaves.items()
+        }
+
+    def unpack(self, packed: np.ndarray) -> np.ndarray:
+        """One action for each row, which the env is free to change. Dicts and tuples come in an array of objects."""
+        if not is_nested(self.space):
+            return packed.copy()
+        batches, actions = self._unpack_leaves(packed), np.empty(len(packed), object)
+        for row in range(len(packed)):
+            actions[row] = nested(self.space, {path: batch[row] for path, batch in batches.items()}.__getitem__)
+        return actions
+
+    def unpack_batch(self, packed: np.ndarray) -> Any:
+        """As a vector env takes them."""
+        return nested(self.space, self._unpack_leaves(packed).__getitem__) if is_nested(self.space) else packed
+
+    def decode(self, samples: np.ndarray) -> np.ndarray:
+        return self.unpack(self.pack(samples))
+
+    def encode_mask(self, mask: Any) -> np.ndarray:
+        """True for each legal option of each choice, side by side. The mask may be flat, or nested as the space is."""
+        try:
+            flat = np.concatenate(_flat_pieces(mask, self.space))
+        except (LookupError, TypeError, ValueError):
+            flat = np.empty(0)
+        if flat.shape != (sum(self.sizes),) or flat.dtype.kind not in "fiub" or not ((flat == 0) | (flat == 1)).all():
+            raise InputError(
+                f"A mask for {self.space} has a 0 or 1 for each option of each choice, {sum(self.sizes)} in all "
+                f"(two for each binary one), but this is {repr(mask)[:80]}."
+            )
+        return flat.astype(bool)
+
+    def has_legal_action(self, masks: np.ndarray) -> np.ndarray:
+        """(B,), for a batch of encoded masks."""
+        return np.logical_or.reduceat(masks, np.cumsum([0, *self.sizes[:-1]]), axis=1).all(axis=1)
+
+
+def _flat_pieces(mask: Any, space: Any) -> list[np.ndarray]:
+    """A continuous part has no mask, or None."""
+    if isinstance(mask, dict):
+        return [piece for key in space.keys() if key in mask for piece in _flat_pieces(mask[key], space[key])]  # noqa: SIM118
+    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
+        inner = list(space) if isinstance(space, spaces.Tuple) else [None] * len(mask)
+        return [piece for item, child in zip(mask, inner, strict=False) for piece in _flat_pieces(item, child)]
+    return [] if mask is None else [np.ravel(mask)]

@@ -1,25 +1,41 @@
 """What the collector and the evaluator ask of a set of envs, wherever those run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ppo_mx.arrays import Arrays
 from ppo_mx.envs.spaces import Spaces
+from ppo_mx.errors import InputError
 from ppo_mx.seeds import Stream, integer_seed
 
 
-class Step(NamedTuple):
-    """One step of one env. An episode that ends is followed by a reset in the same step."""
+class Ending(NamedTuple):
+    """An episode that has ended."""
 
-    observation: np.ndarray  # what the policy sees next
-    final_observation: np.ndarray | None  # the last one of the episode, if it ended
-    reward: float  # for the learner
-    terminated: bool  # for the learner, to whom a lost life may be an end
-    capped: bool  # the episode was cut short by a time limit
-    score: float  # the episode's raw rewards so far
-    length: int  # the episode's steps so far
+    row: int  # among the envs that were stepped
+    observation: Arrays  # its last one
+    score: float  # the sum of its raw rewards
+    length: int
+    capped: bool  # a time limit cut it short
+    info: dict[str, float | None]  # by `info_keys`
+
+
+class Steps(NamedTuple):
+    """One step of some envs. An episode that ends is followed by a reset in the same step."""
+
+    observations: Arrays  # what the policy sees next, masks included
+    rewards: np.ndarray  # for the learner; NaN where the raw reward is not finite
+    terminated: np.ndarray  # for the learner, to whom a lost life may be an end
+    endings: list[Ending]
+
+
+class Restored(NamedTuple):
+    observations: Arrays
+    lengths: list[int]  # of the episodes so far
+    reasons: list[str | None]  # why an env had to begin a fresh episode
 
 
 @dataclass(frozen=True)
@@ -31,6 +47,8 @@ class EnvPlan:
     stream: Stream
     max_steps: int | None = None
     threads: int = 1
+    env_state: Sequence[Any] = ()
+    """What the env and its wrappers keep between episodes, to begin with."""
 
     def episode_seed(self, index: int, episode: int) -> int:
         return integer_seed(self.seed, self.stream, index, episode)
@@ -40,16 +58,25 @@ class Envs(Protocol):
     spaces: Spaces
     indices: range
 
-    def reset(self) -> list[np.ndarray]:
+    def reset(self) -> Arrays:
         """Begin a new episode in every env."""
 
-    def step(self, actions: np.ndarray, active: Sequence[int]) -> list[Step]:
-        """Step the envs at the `active` positions, with one action for each of those."""
+    def step(self, samples: np.ndarray, active: Sequence[int]) -> Steps:
+        """Step the envs at the `active` positions, with one of the policy's raw samples for each of those."""
 
     def state(self) -> list[dict[str, Any]]:
         """For each env, what `restore` needs."""
 
-    def restore(self, states: list[dict[str, Any]]) -> list[tuple[np.ndarray, str | None]]:
-        """For each env, its observation and, if it had to begin a fresh episode, the reason."""
+    def restore(self, states: list[dict[str, Any]]) -> Restored: ...
 
     def close(self) -> None: ...
+
+
+def read_info(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float | None]:
+    values: dict[str, float | None] = {}
+    for key in keys:
+        array = np.asarray(np.nan if info.get(key) is None else info[key])
+        if array.size != 1 or array.dtype.kind not in "fiub":
+            raise InputError(f"info_keys takes numbers, but info[{key!r}] is {repr(info[key])[:80]}.")
+        values[key] = float(array.item()) if np.isfinite(array).all() else None
+    return values

@@ -1,47 +1,165 @@
 """Envs that are stepped one after another in this process."""
 
-from collections.abc import Sequence
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from ppo_mx.config.experiment import Recipe
-from ppo_mx.envs.episodes import EpisodeRunner
-from ppo_mx.envs.interface import EnvPlan, Step
-from ppo_mx.envs.make import make_env, make_watched_env
+from ppo_mx.arrays import MASKS, Arrays, take
+from ppo_mx.config import Config
+from ppo_mx.envs.interface import Ending, EnvPlan, Restored, Steps, read_info
+from ppo_mx.envs.make import env_name, layers
+from ppo_mx.envs.observations import Misfit
+from ppo_mx.envs.replay import DID_NOT_REPEAT, Tape, too_long
 from ppo_mx.envs.spaces import Spaces
-from ppo_mx.errors import InputError
-from ppo_mx.seeds import Stream
+from ppo_mx.errors import InputError, RunError
+
+RESET_RESULT = "(observation, info)"
+STEP_RESULT = "(observation, reward, terminated, truncated, info)"
+
+
+def keeps_state(layer: Any) -> bool:
+    return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
+
+
+def check_result(env: gym.Env[Any, Any], method: str, result: Any) -> Any:
+    expected = RESET_RESULT if method == "reset" else STEP_RESULT
+    if not isinstance(result, tuple | list) or len(result) != expected.count(",") + 1:
+        given = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
+        raise InputError(f"{env_name(env)}: {method} returned {given}. Gymnasium's API, unlike Gym's, has {expected}.")
+    if not isinstance(result[-1], dict):
+        raise InputError(f"{env_name(env)}: {method} returned {result[-1]!r} as its info, which must be a dict.")
+    return result
+
+
+class _Player:
+    """One env, played in seeded episodes."""
+
+    def __init__(self, env: gym.Env[Any, Any], spaces: Spaces, config: Config, plan: EnvPlan, index: int) -> None:
+        self.env = env
+        self.tape = Tape(spaces.actions)
+        self.observation: Any = None
+        self.mask: np.ndarray | None = None
+        self._spaces, self._config, self._plan, self._index = spaces, config, plan, index
+        self._stateful: list[Any] = [layer for layer in layers(env) if keeps_state(layer)]
+        self.load_env_state(plan.env_state)
+
+    def load_env_state(self, states: Sequence[Any]) -> None:
+        for layer, state in zip(self._stateful, copy.deepcopy(states), strict=False):
+            layer.load_state_dict(state)
+
+    def reset(self) -> None:
+        self.tape.next_episode()
+        self.tape.mark_seeded()
+        self.env_state = [copy.deepcopy(layer.state_dict()) for layer in self._stateful]
+        seed = self._plan.episode_seed(self._index, self.tape.episode)
+        self._see(*check_result(self.env, "reset", self.env.reset(seed=seed)))
+
+    def step(self, action: Any, packed: Any, row: int) -> tuple[float, bool, Ending | None]:
+        observation, reward, terminated, truncated, info = check_result(self.env, "step", self.env.step(action))
+        try:
+            reward, learner_reward = float(reward), float(info.get("learner_reward", reward))
+        except (TypeError, ValueError):
+            given = info.get("learner_reward", reward) if np.isreal(reward) and reward is not None else reward
+            raise InputError(f"{env_name(self.env)}: step returned the reward {given!r}, which is no number.") from None
+        tape, ending = self.tape, None
+        tape.record(packed, reward, learner_reward)
+        if terminated or truncated or tape.length == self._plan.max_steps:
+            last = take(self._spaces.observations.encode([observation]), 0)
+            ending = Ending(row, last, tape.score, tape.length, not terminated, read_info(info, self._config.info_keys))
+            self.reset()
+        else:
+            self._see(observation, info)
+        learner_terminated = bool(terminated or info.get("learner_terminated", False))
+        return learner_reward if math.isfinite(reward) else math.nan, learner_terminated, ending
+
+    def _see(self, observation: Any, info: dict[str, Any]) -> None:
+        # Envs may write their next observation into the same memory, or share it.
+        self.observation = observation.copy() if type(observation) is np.ndarray else copy.deepcopy(observation)
+        if not self._config.action_masks:
+            return
+        if "action_mask" in info:
+            mask = info["action_mask"]
+        elif self.env.has_wrapper_attr("action_masks"):
+            mask = self.env.get_wrapper_attr("action_masks")()
+        else:
+            raise InputError(f'action_masks needs info["action_mask"] or action_masks() from {env_name(self.env)}.')
+        self.mask = self._spaces.actions.encode_mask(mask)
 
 
 class LocalEnvs:
-    def __init__(self, recipe: Recipe, plan: EnvPlan, first: gym.Env[Any, Any] | None = None) -> None:
-        """`first` is an env that has been made already."""
-        if first is None:
-            watched = recipe.config.watch and plan.stream == Stream.TRAINING and 0 in plan.indices
-            first = make_watched_env(recipe) if watched else make_env(recipe)
-        self.spaces = Spaces(first.observation_space, first.action_space, recipe.config)
-        self.indices = plan.indices
-        envs = [first, *(make_env(recipe) for _ in plan.indices[1:])]
+    def __init__(self, envs: Sequence[gym.Env[Any, Any]], config: Config, plan: EnvPlan) -> None:
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise InputError("env_factory returned the same env twice. It must build a new one at each call.")
-        self._runners = [
-            EpisodeRunner(env, self.spaces, plan, index) for env, index in zip(envs, plan.indices, strict=True)
-        ]
+        self.spaces = Spaces(envs[0].observation_space, envs[0].action_space, config)
+        self.indices = plan.indices
+        self._name = env_name(envs[0])
+        self._players = [_Player(env, self.spaces, config, plan, i) for env, i in zip(envs, plan.indices, strict=True)]
 
-    def reset(self) -> list[np.ndarray]:
-        return [runner.reset() for runner in self._runners]
+    @contextmanager
+    def _naming_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except Misfit as fault:
+            raise InputError(f"{self._name}: {fault}.") from None
+        except SystemExit as ending:
+            raise RunError(
+                f"{self._name} called sys.exit({'' if ending.code is None else repr(ending.code)})."
+            ) from None
 
-    def step(self, actions: np.ndarray, active: Sequence[int]) -> list[Step]:
-        return [self._runners[position].step(action) for position, action in zip(active, actions, strict=True)]
+    def _observe(self, players: Sequence[_Player]) -> Arrays:
+        observations = self.spaces.observations.encode([player.observation for player in players])
+        if players[0].mask is not None:
+            observations[MASKS] = np.array([player.mask for player in players])
+        return observations
+
+    def reset(self) -> Arrays:
+        with self._naming_faults():
+            for player in self._players:
+                player.reset()
+            return self._observe(self._players)
+
+    def step(self, samples: np.ndarray, active: Sequence[int]) -> Steps:
+        players, packed = [self._players[position] for position in active], self.spaces.actions.pack(samples)
+        actions = self.spaces.actions.unpack(packed)
+        with self._naming_faults():
+            results = [player.step(actions[row], packed[row], row) for row, player in enumerate(players)]
+            rewards, terminated, endings = zip(*results, strict=True)
+            return Steps(self._observe(players), np.array(rewards), np.array(terminated), list(filter(None, endings)))
 
     def state(self) -> list[dict[str, Any]]:
-        return [runner.state() for runner in self._runners]
+        observations = self._observe(self._players)
+        return [
+            player.tape.state(take(observations, row)) | {"env_state": player.env_state}
+            for row, player in enumerate(self._players)
+        ]
 
-    def restore(self, states: list[dict[str, Any]]) -> list[tuple[np.ndarray, str | None]]:
-        return [runner.restore(state) for runner, state in zip(self._runners, states, strict=True)]
+    def restore(self, states: list[dict[str, Any]]) -> Restored:
+        with self._naming_faults():
+            reasons = [self._restore(player, state) for player, state in zip(self._players, states, strict=True)]
+            return Restored(self._observe(self._players), [player.tape.length for player in self._players], reasons)
+
+    def _restore(self, player: _Player, state: dict[str, Any]) -> str | None:
+        def begin(episode: int) -> None:
+            player.load_env_state(state.get("env_state", ()))
+            player.tape.episode = episode - 1
+            player.reset()
+
+        reason = too_long()
+        if state.get("actions") is not None:
+            begin(state["episode"])
+            rows = state["actions"]
+            ended = any(player.step(*step, 0)[2] for step in zip(self.spaces.actions.unpack(rows), rows, strict=True))
+            if not ended and player.tape.has_reached(state, take(self._observe([player]), 0)):
+                return None
+            reason = DID_NOT_REPEAT
+        begin(state["episode"] + 1)
+        return reason
 
     def close(self) -> None:
-        for runner in self._runners:
-            runner.env.close()
+        for player in self._players:
+            player.env.close()

@@ -1,84 +1,172 @@
-"""From an env's observations to the arrays that a network reads."""
+"""From an env's observations to the named arrays that a network reads."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from ppo_mx.errors import InputError
+from ppo_mx.arrays import OBSERVATIONS, Arrays
+from ppo_mx.config import Config
+from ppo_mx.envs.nesting import Path, is_nested, leaves, nested, path_name, with_placeholders
+from ppo_mx.errors import InputError, suggest
+
+SUPPORTED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-def _looks_like_picture(space: Space[Any]) -> bool:
-    return (
-        isinstance(space, spaces.Box)
-        and len(space.shape) in (2, 3)
-        and space.dtype == np.uint8
-        and space.high.max() == 255
-    )
+class Misfit(InputError):
+    """An observation does not fit its space."""
 
 
-def _check_flattens(part: Space[Any], whole: Space[Any]) -> None:
-    if isinstance(part, spaces.Tuple | spaces.Dict):
-        for child in part.values() if isinstance(part, spaces.Dict) else part:
-            if _looks_like_picture(child):
-                raise InputError(f"The observation space {whole} is not supported: it nests a picture.")
-            _check_flattens(child, whole)
-    elif not isinstance(part, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        raise InputError(
-            f"The observation space {whole} is not supported. "
-            "Use Box, Discrete, MultiDiscrete or MultiBinary, or a Tuple or Dict of them."
-        )
+class Leaf:
+    """A picture becomes (channels, height, width), and stays uint8 if it is. Anything else becomes a float32 vector."""
+
+    def __init__(self, path: Path, space: Any, config: Config) -> None:
+        self.path, self.space = path, space
+        self.is_picture = _is_picture(space, config, alone=not path)
+        self.dtype = np.dtype(np.uint8 if self.is_picture and space.dtype == np.uint8 else np.float32)
+        self.shape: tuple[int, ...] = (spaces.flatdim(space),)
+        self.axes = tuple(range(len(space.shape)))
+        """The order into which the env's axes are put."""
+        if self.is_picture:
+            if _has_channels_last(space.shape, config.picture_layout):
+                self.axes = (*self.axes[:-3], self.axes[-1], *self.axes[-3:-1])
+            *channels, height, width = (space.shape[axis] for axis in self.axes)
+            self.shape = (math.prod(channels), height, width)
+        self._batch_axes = (0, *(axis + 1 for axis in self.axes))
+        self._sizes = None
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            self._sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(int)
+            self._offsets = np.cumsum(self._sizes) - self._sizes
+
+    def encode(self, values: Any) -> np.ndarray:
+        """A batch of the env's values."""
+        try:
+            array = np.asarray(values)
+        except ValueError:
+            raise self._misfit("has parts of unequal shapes") from None
+        if array.dtype.kind not in "fiub" or not array.ndim:
+            raise self._misfit(f"is {repr(values[0] if array.ndim else values)[:80]}")
+        if array.shape[1:] != self.space.shape and not (self.path and array.shape[1:] in self._near_shapes()):
+            raise self._misfit(f"has the shape {array.shape[1:]}")
+        if self.dtype == np.uint8 and array.dtype != np.uint8:
+            self._refuse(array, (array != np.floor(array)) | (array < 0) | (array > 255))
+        if self._sizes is not None:
+            return self._one_hot(array.reshape(len(array), -1))
+        if self.is_picture:
+            array = array.transpose(self._batch_axes)
+        return array.reshape(len(array), *self.shape).astype(self.dtype, copy=False)
+
+    def _near_shapes(self) -> list[tuple[int, ...]]:
+        """A part with one number may come as a scalar, or the other way round."""
+        return [(), (1,)] if math.prod(self.space.shape) == 1 else []
+
+    def _one_hot(self, array: np.ndarray) -> np.ndarray:
+        choices = array.astype(float) - np.ravel(self.space.start)
+        self._refuse(array, (choices != np.floor(choices)) | (choices < 0) | (choices >= self._sizes))
+        encoded = np.zeros((len(array), *self.shape), self.dtype)
+        encoded[np.arange(len(array))[:, None], choices.astype(int) + self._offsets] = 1
+        return encoded
+
+    def _refuse(self, array: np.ndarray, wrong: np.ndarray) -> None:
+        if wrong.any():
+            raise self._misfit(f"holds {array[wrong][0]:g}")
+
+    def _misfit(self, fault: str) -> Misfit:
+        part = f"part {path_name(self.path)!r}" if self.path else "value"
+        return Misfit(f"the observation's {part} {fault}, but its space is {self.space}")
+
+    def pick(self, observation: Any) -> Any:
+        try:
+            for key in self.path:
+                observation = observation[key]
+        except (LookupError, TypeError):
+            raise self._misfit("is missing") from None
+        return observation
+
+
+def _has_channels_last(shape: tuple[int, ...], layout: str) -> bool:
+    return len(shape) > 2 and (shape[-1] < min(shape[-3:-1]) if layout == "auto" else layout == "channels_last")
+
+
+def _is_picture(space: Space[Any], config: Config, alone: bool) -> bool:
+    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3, 4) or config.picture_layout == "flat":
+        return False
+    if config.network == "conv" or config.picture_layout != "auto":
+        return alone or len(space.shape) > 2 or space.dtype == np.uint8
+    # A block of the user's has always been given a stack of colour frames as one vector.
+    is_for_own_block = len(space.shape) == 4 and config.network_factory is not None and alone
+    return space.dtype == np.uint8 and space.high.max() == 255 and not is_for_own_block
 
 
 class ObservationCodec:
-    """Pictures become (channels, height, width) and stay uint8. Anything else becomes a float32 vector."""
+    """An observation is one array, `observations`, unless it nests a picture or `flatten_observations` is off."""
 
-    def __init__(self, space: Space[Any], force_picture: bool = False) -> None:
-        _check_flattens(space, space)
-        self.space = space
-        raw_shape = space.shape or ()
-        if force_picture and not (isinstance(space, spaces.Box) and len(raw_shape) in (2, 3)):
+    def __init__(self, space: Space[Any], config: Config) -> None:
+        dropped = config.drop_observations
+        names = [path_name(path[:end]) for path in leaves(space) for end in range(1, len(path) + 1)]
+        for name in set(dropped) - set(names):
+            raise InputError(f"drop_observations names {name!r}, which is no part of {space}.{suggest(name, names)}")
+        self.space = with_placeholders(space, dropped)
+        kept = {path: leaf for path, leaf in leaves(self.space).items() if path_name(path) not in dropped}
+        for path, leaf in kept.items():
+            if not isinstance(leaf, SUPPORTED):
+                part = f" of the part {path_name(path)!r}" if path else ""
+                cure = f"Leave it out with --drop-observations {path_name(path)}." if path else ""
+                raise InputError(
+                    f"The observation space {leaf}{part} is not supported. "
+                    + (cure or "Use Box, Discrete, MultiDiscrete or MultiBinary, or a Tuple or Dict of them.")
+                )
+        if not kept:
+            raise InputError(f"Nothing is left to observe in {space}.")
+        self.leaves = [Leaf(path, leaf, config) for path, leaf in kept.items()]
+        has_picture = any(leaf.is_picture for leaf in self.leaves)
+        if config.network == "conv" and not has_picture:
             raise InputError(f"network conv needs pictures, but the observation space is {space}.")
-        self.is_picture = force_picture or _looks_like_picture(space)
-        self.channels_last = self.is_picture and len(raw_shape) == 3 and raw_shape[2] < min(raw_shape[:2])
-        self.dtype = np.dtype(np.uint8 if self.is_picture and space.dtype == np.uint8 else np.float32)
-        self.shape: tuple[int, ...]
-        if self.channels_last:
-            self.shape = (raw_shape[2], *raw_shape[:2])
-        elif self.is_picture:
-            self.shape = (1, *raw_shape)[-3:]
-        else:
-            self.shape = (spaces.flatdim(space),)
+        self.in_parts = is_nested(space) and (has_picture or not config.flatten_observations)
+        self.parts: dict[str, list[Leaf]] = {OBSERVATIONS: self.leaves}
+        """The leaves that are joined in each array."""
+        if self.in_parts:
+            self.parts = {f"{OBSERVATIONS}.{path_name(leaf.path)}": [leaf] for leaf in self.leaves}
+        self.shapes = {
+            name: (sum(leaf.shape[0] for leaf in part), *part[0].shape[1:]) for name, part in self.parts.items()
+        }
+        self.dtypes = {name: part[0].dtype for name, part in self.parts.items()}
+        self.pictures = [name for name, part in self.parts.items() if part[0].is_picture]
 
-    def encode(self, observation: Any) -> np.ndarray:
-        """One observation, as a copy: envs may reuse their array."""
-        if not isinstance(self.space, spaces.Box):
-            return np.asarray(spaces.flatten(self.space, observation), dtype=self.dtype)
-        array = np.array(observation, dtype=self.dtype)
-        if array.shape != self.space.shape:
-            raise InputError(f"An observation has the shape {array.shape}, but the space is {self.space}.")
-        return array.transpose(2, 0, 1) if self.channels_last else array.reshape(self.shape)
+    def encode(self, observations: Sequence[Any]) -> Arrays:
+        """A list of observations, or an array of them. The result may share an array's memory."""
+        if not is_nested(self.space):
+            return {OBSERVATIONS: self.leaves[0].encode(observations)}
+        return {
+            name: np.concatenate([leaf.encode([leaf.pick(row) for row in observations]) for leaf in part], axis=1)
+            for name, part in self.parts.items()
+        }
 
-    def encode_batch(self, observations: Any) -> np.ndarray:
-        """A sequence of observations, or a tuple or dict of batches as vector envs give them."""
-        if not isinstance(self.space, spaces.Box):
-            rows = [self.encode(row) for row in _rows(self.space, observations)]
-            return np.array(rows, dtype=self.dtype).reshape(len(rows), *self.shape)
-        array = np.asarray(observations, dtype=self.dtype)
-        if array.ndim == 0 or array.shape[1:] != self.space.shape:
-            raise InputError(
-                f"Expected a batch of observations of shape {('B', *self.space.shape)}, got {array.shape}. "
-                "For one observation, pass observation[None]."
-            )
-        return array.transpose(0, 3, 1, 2) if self.channels_last else array.reshape(len(array), *self.shape)
+    def encode_batch(self, observations: Any) -> Arrays:
+        """As `encode`, but also a tuple or dict of batches, as vector envs give them."""
+        is_dict = isinstance(self.space, spaces.Dict) and isinstance(observations, dict)
+        if not (is_dict or (isinstance(self.space, spaces.Tuple) and isinstance(observations, tuple))):
+            return self.encode(observations)
+        encoded = {name: [leaf.encode(leaf.pick(observations)) for leaf in part] for name, part in self.parts.items()}
+        if len({len(array) for arrays in encoded.values() for array in arrays}) > 1:
+            raise Misfit("its parts have unequal lengths")
+        return {name: np.concatenate(arrays, axis=1) for name, arrays in encoded.items()}
+
+    def examples(self, count: int) -> list[Any]:
+        """Observations for checks. They are the same at every call."""
+        rng = np.random.default_rng(0)
+        found = leaves(self.space)
+        return [nested(self.space, lambda path: _example(found[path], rng)) for _ in range(count)]
 
 
-def _rows(space: Space[Any], batch: Any) -> list[Any]:
-    if isinstance(space, spaces.Dict) and isinstance(batch, dict):
-        columns = [_rows(child, batch[key]) for key, child in space.items()]
-        return [dict(zip(space, row, strict=True)) for row in zip(*columns, strict=True)]
-    if isinstance(space, spaces.Tuple) and isinstance(batch, tuple):
-        return list(zip(*(_rows(child, part) for child, part in zip(space, batch, strict=True)), strict=True))
-    if np.isscalar(batch):
-        raise InputError(f"Expected a batch of observations, got {batch!r}. For one, pass [observation].")
-    return list(batch)
+def _example(space: Any, rng: np.random.Generator) -> Any:
+    if isinstance(space, spaces.Box) and space.dtype.kind == "f":  # Bounds of 1e38 would overflow a network.
+        return rng.normal(size=space.shape).clip(space.low, space.high).astype(space.dtype)
+    if isinstance(space, spaces.Box):
+        low = np.clip(0, space.low, space.high).astype(np.int64)
+        return rng.integers(low, np.minimum(space.high, low + 255).astype(np.int64), endpoint=True).astype(space.dtype)
+    if isinstance(space, spaces.MultiBinary):
+        return rng.integers(2, size=space.shape, dtype=space.dtype)
+    return space.start + rng.integers(space.n if isinstance(space, spaces.Discrete) else space.nvec)

@@ -5,24 +5,38 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from ppo_mx.arrays import MASKS, Arrays
+from ppo_mx.config import Config
 from ppo_mx.config.schedules import highest
-from ppo_mx.config.settings import Config
-from ppo_mx.envs.actions import ContinuousActions, action_codec
+from ppo_mx.envs.actions import ActionCodec
 from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.errors import InputError
 
 
 class Spaces:
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], config: Config) -> None:
-        self.observations = ObservationCodec(observation_space, force_picture=config.network == "conv")
-        self.actions = action_codec(action_space, config.action_bounding)
-        if isinstance(self.actions, ContinuousActions) and highest(config.epsilon) > 0:
+        self.observations = ObservationCodec(observation_space, config)
+        self.actions = ActionCodec(action_space, config.action_bounding)
+        if not self.actions.sizes and highest(config.epsilon) > 0:
             raise InputError(
                 f"epsilon is for discrete actions, but the action space is {action_space}. "
                 "Set --epsilon 0, or start from the continuous preset."
             )
-        if self.observations.is_picture and config.baseline == "fitted":
+        if not self.actions.sizes and config.action_masks:
+            raise InputError(f"action_masks is for discrete actions, but the action space is {action_space}.")
+        if not self.actions.real_count and config.gsde_interval:
+            raise InputError(f"gsde_interval is for continuous actions, but the action space is {action_space}.")
+        if self.observations.pictures and config.baseline == "fitted":
             raise InputError(f"baseline fitted is not for pictures, and the observation space is {observation_space}.")
+
+    def find_fault(self, observations: Arrays) -> tuple[int, str] | None:
+        """The first row that no policy can act on, and what it holds."""
+        for name, array in observations.items():
+            if array.dtype == np.float32 and not np.isfinite(array).all():
+                return np.argwhere(~np.isfinite(array))[0, 0], "a NaN or infinite observation"
+            if name == MASKS and not (legal := self.actions.has_legal_action(array)).all():
+                return int(legal.argmin()), "a mask with no legal action"
+        return None
 
     def state(self) -> dict[str, Any]:
         return {"observation": _describe(self.observations.space), "action": _describe(self.actions.space)}

@@ -1,47 +1,43 @@
-"""Envs that are stepped in worker processes, several to a process.
+"""Envs that are stepped in subprocesses, several to a process.
 
 Gymnasium's AsyncVectorEnv cannot pause an env, and it needs a process for each one.
-Workers are new interpreters, so they load neither MXNet nor the caller's script.
+The subprocesses are new interpreters, so they load neither MXNet nor the caller's script.
 """
 
 import dataclasses
 import signal
 import subprocess
-import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from itertools import chain
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
-from ppo_mx.config.experiment import Recipe
-from ppo_mx.envs.interface import EnvPlan, Step
+from ppo_mx.arrays import Arrays, concatenate
+from ppo_mx.config.experiment import Experiment
+from ppo_mx.envs.interface import EnvPlan, Restored, Steps
 from ppo_mx.envs.local import LocalEnvs
+from ppo_mx.envs.make import make_env
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
-from ppo_mx.parallel.hardware import child_environment
+from ppo_mx.parallel.children import python_command, start_child
 from ppo_mx.parallel.ranks import split_evenly
 
 
-class _Worker:
+class _Subprocess:
     def __init__(self, positions: range) -> None:
         self.positions = positions
         self._connection, theirs = Pipe()
         with theirs:
-            # In a session of its own, Ctrl-C reaches only us. The worker ends when its pipe closes.
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", f"import {__name__} as w; w.serve({theirs.fileno()})"],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=child_environment(),
-                start_new_session=True,
-            )
+            command = python_command(f"from {__name__} import serve; serve({theirs.fileno()})")
+            self._process = start_child(command, pass_fds=[theirs.fileno()])
 
     def send(self, *request: Any) -> None:
-        with suppress(ConnectionError):  # `receive` reports a dead worker.
+        with suppress(ConnectionError):  # `receive` reports a dead process.
             self._connection.send(request)
 
     def receive(self) -> Any:
@@ -61,63 +57,72 @@ class _Worker:
         self._process.wait()
 
 
-class WorkerEnvs:
-    def __init__(self, recipe: Recipe, plan: EnvPlan) -> None:
+class SubprocessEnvs:
+    def __init__(self, experiment: Experiment, plan: EnvPlan) -> None:
         self.indices = plan.indices
-        count = min(recipe.config.env_workers, len(plan.indices))
-        self._workers = [_Worker(positions) for positions in split_evenly(len(plan.indices), count)]
+        count, message = min(experiment.config.env_workers, len(plan.indices)), experiment.for_child()
+        self._processes = [_Subprocess(positions) for positions in split_evenly(len(plan.indices), count)]
         try:
-            for worker in self._workers:
-                indices = plan.indices[worker.positions.start : worker.positions.stop]
-                worker.send(recipe.for_child(), dataclasses.replace(plan, indices=indices))
-            self.spaces: Spaces = self._replies()[0]
+            for process in self._processes:
+                indices = plan.indices[process.positions.start : process.positions.stop]
+                process.send(message, dataclasses.replace(plan, indices=indices))
+            self.spaces: Spaces = [process.receive() for process in self._processes][0]  # noqa: RUF015
         except BaseException:
             self.close()
             raise
 
-    def _replies(self) -> list[Any]:
-        return [item for worker in self._workers for item in worker.receive()]
-
     def _ask_all(self, method: str) -> list[Any]:
-        for worker in self._workers:
-            worker.send(method)
-        return self._replies()
+        for process in self._processes:
+            process.send(method)
+        return [process.receive() for process in self._processes]
 
-    def reset(self) -> list[np.ndarray]:
-        return self._ask_all("reset")
+    def reset(self) -> Arrays:
+        return concatenate(self._ask_all("reset"))
 
     def state(self) -> list[dict[str, Any]]:
-        return self._ask_all("state")
+        return [state for states in self._ask_all("state") for state in states]
 
-    def step(self, actions: np.ndarray, active: Sequence[int]) -> list[Step]:
-        for worker in self._workers:
-            rows = [row for row, position in enumerate(active) if position in worker.positions]
-            worker.send("step", actions[rows], [active[row] - worker.positions.start for row in rows])
-        return self._replies()
+    def step(self, samples: np.ndarray, active: Sequence[int]) -> Steps:
+        first_rows = {}
+        for process in self._processes:
+            if rows := [row for row, position in enumerate(active) if position in process.positions]:
+                process.send("step", samples[rows], [active[row] - process.positions.start for row in rows])
+                first_rows[process] = rows[0]
+        observations, rewards, terminated, endings = zip(*(process.receive() for process in first_rows), strict=True)
+        shifted = [
+            ending._replace(row=first + ending.row)
+            for first, ended in zip(first_rows.values(), endings, strict=True)
+            for ending in ended
+        ]
+        return Steps(concatenate(observations), np.concatenate(rewards), np.concatenate(terminated), shifted)
 
-    def restore(self, states: list[dict[str, Any]]) -> list[tuple[np.ndarray, str | None]]:
-        for worker in self._workers:
-            worker.send("restore", [states[position] for position in worker.positions])
-        return self._replies()
+    def restore(self, states: list[dict[str, Any]]) -> Restored:
+        for process in self._processes:
+            process.send("restore", [states[position] for position in process.positions])
+        observations, lengths, reasons = zip(*(process.receive() for process in self._processes), strict=True)
+        return Restored(concatenate(observations), list(chain(*lengths)), list(chain(*reasons)))
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.close()
+        for process in self._processes:
+            process.close()
 
 
 def serve(descriptor: int) -> None:
-    """A worker's life."""
+    """A subprocess's life. It ends when its pipe closes."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler signals every process; the trainer saves first.
     connection = Connection(descriptor)
     with suppress(EOFError, ConnectionError):
         try:
-            recipe, plan = connection.recv()
-            with closing(LocalEnvs(Recipe.from_data(recipe), plan)) as envs:
-                connection.send([envs.spaces])
+            message, plan = connection.recv()
+            with (
+                Experiment.from_parent(message) as experiment,
+                closing(LocalEnvs([make_env(experiment) for _ in plan.indices], experiment.config, plan)) as envs,
+            ):
+                connection.send(envs.spaces)
                 while True:
                     method, *arguments = connection.recv()
                     connection.send(getattr(envs, method)(*arguments))
-        except InputError as error:
+        except (InputError, RunError) as error:
             connection.send(error)
         except Exception:
             # As text, since the user's exception may not survive a pickle.

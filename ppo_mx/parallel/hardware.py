@@ -1,23 +1,50 @@
-"""What this machine offers, and the state that MXNet must find when it is imported."""
+"""What this process may use of the machine: cores, instructions and memory."""
 
+import math
 import os
-import sys
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
+from threadpoolctl import threadpool_limits
+
+from ppo_mx.errors import InputError
+
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-def prepare_mxnet_import() -> None:
-    np.__dict__.setdefault("bool", bool)  # MXNet reads this alias, which NumPy 1.24 removed.
-    # Our operators run strictly one after another, so a scheduler only adds hand-offs.
-    os.environ.setdefault("MXNET_ENGINE_TYPE", "NaiveEngine")
-    # MXNet would otherwise cap itself at half of the cores.
-    os.environ.setdefault("MXNET_OMP_MAX_THREADS", str(core_count()))
-    os.environ.setdefault("MXNET_SUBGRAPH_VERBOSE", "0")  # It would print a line for every graph.
+def _cgroup_numbers(controller: str, *files: str) -> Iterator[list[int]]:
+    """What the files hold in our control group and those above it. Version 2 has no controller."""
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controller in controllers.split(","):
+            for folder in (Path(group), *Path(group).parents):
+                with suppress(OSError, ValueError):
+                    texts = [(CGROUPS / controller / folder.relative_to("/") / file).read_text() for file in files]
+                    yield [int(word) for word in " ".join(texts).split()]
 
 
 def core_count() -> int:
-    return len(os.sched_getaffinity(0))
+    quotas = [*_cgroup_numbers("", "cpu.max"), *_cgroup_numbers("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([len(os.sched_getaffinity(0)), *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
+
+
+def free_memory() -> int:
+    """Bytes, within a container's quota and `ulimit -v`."""
+    used = psutil.Process().memory_info()
+    quotas = [*_cgroup_numbers("", "memory.max"), *_cgroup_numbers("memory", "memory.limit_in_bytes")]
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+    room = [] if address_space == resource.RLIM_INFINITY else [address_space - used.vms]
+    return max(min([psutil.virtual_memory().available, *room, *(quota - used.rss for (quota,) in quotas)]), 0)
+
+
+def refuse_oversized(needed: float, what: str) -> None:
+    if needed > (free := free_memory()):
+        raise InputError(f"{what} needs about {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free.")
 
 
 def share_of_cores(index: int, sharers: int) -> list[int]:
@@ -26,9 +53,19 @@ def share_of_cores(index: int, sharers: int) -> list[int]:
     return np.array_split(cores, sharers)[index].tolist() or [cores[index % len(cores)]]
 
 
-def thread_budget() -> int:
+def thread_budget(cores: int | None = None) -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
-    return max(1, int(chosen)) if chosen.isdecimal() else core_count()
+    return max(1, int(chosen)) if chosen.isdecimal() else cores or core_count()
+
+
+@contextmanager
+def limited_threads(threads: int) -> Iterator[None]:
+    """Idle BLAS threads spin on the cores that MXNet needs, and their number would change the rounding.
+
+    BLAS goes first: limiting MXNet's OpenBLAS also sets OpenMP's count.
+    """
+    with threadpool_limits(1, "blas"), threadpool_limits(threads, "openmp"):
+        yield
 
 
 def cpu_flags() -> set[str]:
@@ -42,6 +79,10 @@ def cpu_flags() -> set[str]:
     return flags
 
 
-def child_environment() -> dict[str, str]:
-    """Environment variables under which a new interpreter finds the modules that this one does."""
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
+def prepare_mxnet_import() -> None:
+    np.__dict__.setdefault("bool", bool)  # MXNet reads this alias, which NumPy 1.24 removed.
+    # Our operators run strictly one after another, so a scheduler only adds hand-offs.
+    os.environ.setdefault("MXNET_ENGINE_TYPE", "NaiveEngine")
+    # MXNet would otherwise cap itself at half of the cores.
+    os.environ.setdefault("MXNET_OMP_MAX_THREADS", str(core_count()))
+    os.environ.setdefault("MXNET_SUBGRAPH_VERBOSE", "0")  # It would print a line for every graph.

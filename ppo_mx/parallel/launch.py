@@ -5,46 +5,56 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import sysconfig
 import tempfile
-import threading
-import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from ppo_mx.algorithm.ppo import env_count
-from ppo_mx.config.experiment import Recipe
-from ppo_mx.config.settings import Config
+from ppo_mx.config import Config
+from ppo_mx.config.experiment import Experiment
+from ppo_mx.config.rules import env_count
+from ppo_mx.envs.probe import probe_env
 from ppo_mx.errors import InputError, RunError, exit_status
 from ppo_mx.extras import install_hint, missing_modules, require_extra
-from ppo_mx.parallel.hardware import child_environment, core_count
-from ppo_mx.parallel.ranks import ALONE, LOCAL_LAUNCHER, Ranks, launched_by_mpi
+from ppo_mx.parallel.children import python_command, start_child, tied_to_parent
+from ppo_mx.parallel.hardware import core_count
+from ppo_mx.parallel.ranks import ALONE, LOCAL_LAUNCHER, Ranks, launched_ranks
 from ppo_mx.run.callbacks import Callback
 from ppo_mx.run.interrupts import handling_signals
-from ppo_mx.run.job import Job, probe_spaces, run_job
 from ppo_mx.run_folder.folder import RunFolder
 
 FAULTS = {exit_status(kind()): kind for kind in (InputError, RunError, KeyboardInterrupt)}
 
 
+@dataclass(frozen=True)
+class Job:
+    experiment: Experiment
+    folder: RunFolder
+    resuming: bool
+    quiet: bool
+    provenance: dict[str, Any]
+
+
 def launch(job: Job, callbacks: Sequence[Callback]) -> Path:
-    if launched_by_mpi():
+    if launched_ranks() > 1:
         require_extra("mpi", "Training under mpiexec")
-        return _run_as_rank(job, callbacks)
-    workers = job.recipe.config.workers or (1 if callbacks else _affordable_workers(job.recipe.config))
+        return _run_as_rank(job, Ranks.of_mpi_job(), callbacks)
+    config = job.experiment.config
+    workers = 1 if launched_ranks() else config.workers or (1 if callbacks else _affordable_workers(config))
     if workers == 1:
-        run_job(job, ALONE, callbacks)
-    elif callbacks:
-        raise InputError("Callbacks cannot reach other processes. Set workers to 1, and run your script under mpiexec.")
-    else:
-        _start_workers(job, workers)
+        return _run_as_rank(job, ALONE, callbacks)
+    if callbacks:
+        raise InputError(
+            "Callbacks that are passed in a call cannot reach other processes. "
+            "List them as `callbacks` in a hyperparameter module, or run your script under mpiexec."
+        )
+    _start_workers(job, workers)
     return job.folder.path
 
 
@@ -54,13 +64,14 @@ def _find_launcher() -> str | None:
 
 def _affordable_workers(config: Config) -> int:
     """Two processes keep two cores busy all the time. Two threads leave one idle between operators."""
-    divisible = config.device == "cpu" and min(core_count(), env_count(config)) > 1
+    divisible = config.device == "cpu" and not config.eager and min(core_count(), env_count(config)) > 1
     threads_chosen = config.threads is not None or "OMP_NUM_THREADS" in os.environ
     return 2 if divisible and not threads_chosen and not missing_modules("mpi") and _find_launcher() else 1
 
 
-def _run_as_rank(job: Job, callbacks: Sequence[Callback]) -> Path:
-    ranks = Ranks.of_mpi_job()
+def _run_as_rank(job: Job, ranks: Ranks, callbacks: Sequence[Callback]) -> Path:
+    from ppo_mx.run.job import run_job  # It imports MXNet, which a process that only starts workers can spare.
+
     job = dataclasses.replace(job, folder=RunFolder(ranks.gather(job.folder.path)[0]))
     try:
         run_job(job, ranks, callbacks)
@@ -77,24 +88,21 @@ def _start_workers(job: Job, workers: int) -> None:
     launcher = _find_launcher()
     if launcher is None:
         raise InputError(f"workers above 1 needs MPICH's {LOCAL_LAUNCHER}. {install_hint('mpi')}")
-    probe_spaces(job.recipe)  # It fails early on a wrong env, and imports the user's modules.
-    recipe = job.recipe if job.resuming else job.recipe.with_local_files()
-    order = {
-        "recipe": recipe.for_child(),
-        "files": recipe.files,
-        "folder": str(job.folder.path),
-        "details": {"resuming": job.resuming, "quiet": job.quiet, "provenance": job.provenance},
-        "parent": os.getpid(),
-    }
+    with job.experiment.code.in_use():
+        if not job.resuming:
+            probe_env(job.experiment)  # It fails early on a wrong env, and finds the user's files.
+        message = job.experiment.for_child()
+    details = {"resuming": job.resuming, "quiet": job.quiet, "provenance": job.provenance}
     with tempfile.TemporaryDirectory() as mailbox:
-        Path(mailbox, "order.json").write_text(json.dumps(order))
-        worker = [sys.executable, "-c", f"import {__name__} as launch; launch.serve()", mailbox]
+        Path(mailbox, "experiment").write_bytes(message)
+        Path(mailbox, "job.json").write_text(json.dumps([str(job.folder.path), details]))
+        worker = tied_to_parent(python_command(f"from {__name__} import serve; serve({mailbox!r})"))
         interrupted = _supervise([launcher, "-n", str(workers), *worker])
         outcome = Path(mailbox, "outcome.json")
         if outcome.exists():
-            status, message = json.loads(outcome.read_text())
+            status, text = json.loads(outcome.read_text())
             if status:
-                raise FAULTS[status](message)
+                raise FAULTS[status](text)
             return
     advice = f" To go on from the last checkpoint: {job.folder.resume_command}" if job.folder.holds_run else ""
     raise KeyboardInterrupt(f"Interrupted.{advice}") if interrupted else RunError(f"A worker died.{advice}")
@@ -106,7 +114,7 @@ def _supervise(command: list[str]) -> bool:
     Signals go straight to the ranks, as the launcher would kill them before they had saved.
     """
     interrupted = False
-    with subprocess.Popen(command, env=child_environment(), stdin=subprocess.DEVNULL, start_new_session=True) as mpi:
+    with start_child(command) as mpi:
 
         def forward(number: int, frame: Any) -> None:
             nonlocal interrupted
@@ -120,24 +128,15 @@ def _supervise(command: list[str]) -> bool:
     return interrupted
 
 
-def serve() -> None:
+def serve(mailbox: str) -> None:
     """The life of a worker that `_start_workers` began."""
-    mailbox = Path(sys.argv[1])
-    order = json.loads((mailbox / "order.json").read_text())
-    threading.Thread(target=_die_with, args=(psutil.Process(order["parent"]),), daemon=True).start()
-    recipe = dataclasses.replace(Recipe.from_data(order["recipe"]), files=order["files"])
-    outcome = (0, "")
+    folder, details = json.loads(Path(mailbox, "job.json").read_text())
+    ranks, outcome = Ranks.of_mpi_job(), (0, "")
     try:
-        _run_as_rank(Job(recipe, RunFolder(order["folder"]), **order["details"]), ())
+        with Experiment.from_parent(Path(mailbox, "experiment").read_bytes()) as experiment:
+            _run_as_rank(Job(experiment, RunFolder(folder), **details), ranks, ())
     except (InputError, RunError, KeyboardInterrupt) as fault:
         outcome = (exit_status(fault), str(fault))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if Ranks.of_mpi_job().is_leader:
-        (mailbox / "outcome.json").write_text(json.dumps(outcome))
-
-
-def _die_with(parent: psutil.Process) -> None:
-    with suppress(psutil.NoSuchProcess):
-        while parent.status() != psutil.STATUS_ZOMBIE:  # `wait` would go on until someone reaps it.
-            time.sleep(0.5)
-    os._exit(1)
+    if ranks.is_leader:
+        Path(mailbox, "outcome.json").write_text(json.dumps(outcome))

@@ -1,15 +1,18 @@
 """The processes that train one run together. Alone, every collective returns its input."""
 
 import os
+import socket
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import metadata
 from typing import Any, TypeVar
 
 import numpy as np
 import psutil
 
-from ppo_mx.errors import InputError, RunError
+from ppo_mx.errors import Diverged, InputError, RunError
+from ppo_mx.parallel.hardware import core_count, share_of_cores
 
 T = TypeVar("T")
 
@@ -19,13 +22,20 @@ LOCAL_LAUNCHER = "mpiexec.gforker"
 SHARED_MEMORY_ONLY = {"UCX_TLS": "self,sm", "FI_PROVIDER": "shm"}
 
 
-def launched_by_mpi() -> bool:
-    return any(int(os.environ.get(name, 1)) > 1 for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
+def launched_ranks() -> int:
+    """How many processes an MPI launcher says that it started; 0 if there is none."""
+    names = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"]
+    if "PMIX_RANK" in os.environ:
+        names += ["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"]
+    count = next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), 0)
+    # One task of a scheduler is only a place to run, in which we may start workers of our own.
+    return 0 if count == 1 and any(name.startswith("SLURM_") for name in os.environ) else count
 
 
 def speaks_for_job() -> bool:
     """Under mpiexec, only the first rank prints results and the faults that all ranks share."""
-    return all(os.environ.get(name, "0") == "0" for name in ("PMI_RANK", "OMPI_COMM_WORLD_RANK"))
+    names = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")
+    return launched_ranks() < 2 or all(os.environ.get(name, "0") == "0" for name in names)
 
 
 class Ranks:
@@ -39,10 +49,18 @@ class Ranks:
 
     @classmethod
     def of_mpi_job(cls) -> "Ranks":
+        cannot_join = InputError(
+            f"A launcher started {launched_ranks()} tasks, but mpi4py's MPI library cannot join them into one job. "
+            "Use that library's own mpiexec or `srun --mpi=pmi2`, or `pip uninstall mpich` to use the cluster's MPI."
+        )
+        if "PMI_SIZE" not in os.environ and any(metadata.distributions(name="mpich")):
+            raise cannot_join  # Under another launcher, that wheel aborts or runs alone.
         if any(process.name() == LOCAL_LAUNCHER for process in psutil.Process().parents()):
             os.environ.update(SHARED_MEMORY_ONLY)
         from mpi4py import MPI
 
+        if MPI.COMM_WORLD.size != launched_ranks():
+            raise cannot_join
         return cls(MPI.COMM_WORLD)
 
     @property
@@ -59,30 +77,58 @@ class Ranks:
             self._communicator.Allreduce(total.copy(), total)
         return total
 
-    def sum_own_share(self, vector: np.ndarray) -> None:
-        """Replace this rank's share of a vector by that share's sum over all ranks."""
+    def sum_by_name(self, values: dict[str, float]) -> dict[str, float]:
+        return (
+            dict(zip(values, self.sum(list(values.values())).tolist(), strict=True)) if self._communicator else values
+        )
+
+    def sum_own_span(self, vector: np.ndarray, spans: Sequence[range]) -> None:
+        """Replace this rank's span of a vector by that span's sum over all ranks. The spans cover the vector."""
         if self._communicator:
-            own = self.share(len(vector))
+            own = spans[self.index]
             total = np.empty(len(own), vector.dtype)
-            self._communicator.Reduce_scatter(vector, total, self._share_sizes(vector))
+            self._communicator.Reduce_scatter(vector, total, [len(span) for span in spans])
             vector[own.start : own.stop] = total
 
-    def exchange_shares(self, vector: np.ndarray) -> None:
-        """Fill a vector with each rank's own share of it."""
+    def exchange_spans(self, vector: np.ndarray, spans: Sequence[range]) -> None:
+        """Fill a vector with each rank's own span of it."""
         if self._communicator:
             from mpi4py import MPI
 
-            self._communicator.Allgatherv(MPI.IN_PLACE, [vector, self._share_sizes(vector)])
-
-    def _share_sizes(self, vector: np.ndarray) -> list[int]:
-        return [len(share) for share in split_evenly(len(vector), self.count)]
+            self._communicator.Allgatherv(MPI.IN_PLACE, [vector, [len(span) for span in spans]])
 
     def gather(self, item: T) -> list[T]:
         """Every rank's item, on every rank."""
         return self._communicator.allgather(item) if self._communicator else [item]
 
+    def gather_on_leader(self, item: T) -> list[T]:
+        """Every rank's item on the leader, and nothing on the others."""
+        return (self._communicator.gather(item) or []) if self._communicator else [item]
+
+    def scatter(self, items: list[T]) -> T:
+        """This rank's item of the leader's list."""
+        return self._communicator.scatter(items if self.is_leader else None) if self._communicator else items[0]
+
     def concatenate(self, items: list[T]) -> list[T]:
         return [item for part in self.gather(items) for item in part]
+
+    def count_on_this_host(self) -> int:
+        return self.gather(socket.gethostname()).count(socket.gethostname())
+
+    @contextmanager
+    def own_cores(self) -> Iterator[int]:
+        """Give ranks that share cores a part each, and yield how many this one may keep busy.
+
+        Otherwise one's emulator thread wakes on the other's core.
+        """
+        cores, budget = sorted(os.sched_getaffinity(0)), core_count()
+        places = self.gather((socket.gethostname(), cores))
+        sharers = [rank for rank, place in enumerate(places) if place == places[self.index]]
+        os.sched_setaffinity(0, share_of_cores(sharers.index(self.index), len(sharers)))
+        try:
+            yield max(budget // len(sharers), 1)
+        finally:
+            os.sched_setaffinity(0, cores)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -95,7 +141,7 @@ class Ranks:
             yield
         except (InputError, RunError, KeyboardInterrupt) as error:
             fault = error
-        except Exception:
+        except (Exception, SystemExit):
             fault = RunError(f"Worker {self.index} failed:\n{traceback.format_exc().rstrip()}")
         self._shared_fault = next(filter(None, self.gather(fault)), None)
         if self._shared_fault:
@@ -103,7 +149,7 @@ class Ranks:
 
     def all_raised(self, fault: BaseException) -> bool:
         """Whether collectives are still safe. If not, the other ranks are waiting for this one."""
-        return not self._communicator or fault is self._shared_fault
+        return not self._communicator or fault is self._shared_fault or isinstance(fault, Diverged)
 
     def abort(self, status: int) -> None:
         self._communicator.Abort(status)

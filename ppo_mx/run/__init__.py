@@ -1,1 +1,1 @@
-"""The loop around the algorithm: evaluation, logs, checkpoints and signals."""
+"""The life of a run around the algorithm: setting it up, checks, logs, evaluation, signals and saving."""

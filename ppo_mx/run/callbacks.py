@@ -1,9 +1,11 @@
 """What a callback sees."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
+from typing import Any
 
+from ppo_mx.config.kinds import COLUMN_NAME
 from ppo_mx.errors import InputError
 from ppo_mx.policy import Policy
 
@@ -11,7 +13,9 @@ from ppo_mx.policy import Policy
 class Iteration:
     """One finished rollout and update."""
 
-    def __init__(self, metrics: dict[str, float | None], policy: Policy) -> None:
+    def __init__(
+        self, metrics: dict[str, float | None], policy: Policy, evaluation: Mapping[str, Any] | None = None
+    ) -> None:
         self._metrics = metrics
         self._built_in = set(metrics)
         self._stop_requested = False
@@ -19,11 +23,12 @@ class Iteration:
         self.policy: Policy = policy
         """The agent in training. It moves on with the next iteration."""
         self.metrics: Mapping[str, float | None] = MappingProxyType(metrics)
+        self.evaluation = evaluation
+        """As `ppo_mx.evaluate` gives it, if one was due after this iteration."""
 
     def log(self, name: str, value: float) -> None:
         """Add a number to this iteration's metrics. It is written if the iteration is logged."""
-        # The first character keeps a spreadsheet from reading the name as a formula.
-        if not re.fullmatch(r"\w[\w ./-]*", name) or name in self._built_in:
+        if not re.fullmatch(COLUMN_NAME, name) or name in self._built_in:
             raise InputError(f"A metric cannot be named {name!r}. Use a new name, of letters, digits and _ . / -")
         self._metrics[name] = float(value)
 
@@ -33,3 +38,9 @@ class Iteration:
 
 
 Callback = Callable[[Iteration], object]
+
+
+def checked_callbacks(callbacks: Any) -> Sequence[Callback]:
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError(f"callbacks must be a list of functions, not {callbacks!r}.")
+    return callbacks

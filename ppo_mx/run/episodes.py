@@ -2,6 +2,7 @@
 
 import itertools
 from collections import deque
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -14,29 +15,38 @@ WINDOW = 100
 FEWEST_EPISODES_FOR_TARGET = 10
 
 
-class Tally:
-    def __init__(self) -> None:
+def mean_of_known(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+class EpisodeLog:
+    def __init__(self, info_keys: Sequence[str] = ()) -> None:
         self.step = 0
         self._episodes = 0
         self._returns: deque[float] = deque(maxlen=WINDOW)
         self._lengths: deque[int] = deque(maxlen=WINDOW)
+        self._infos: dict[str, deque[float | None]] = {key: deque(maxlen=WINDOW) for key in info_keys}
 
     def add(self, rollout: Rollout, ranks: Ranks) -> list[dict[str, Any]]:
         """Count a rollout, and return a row for each episode that ended in it."""
         per_rank = ranks.gather(rollout.valid.sum(axis=1).tolist())
         steps = (self.step + np.cumsum([sum(row) for row in itertools.zip_longest(*per_rank, fillvalue=0)])).tolist()
-        episodes = sorted(ranks.concatenate(rollout.episodes))
+        episodes = sorted(ranks.concatenate(rollout.episodes), key=lambda episode: (episode.time, episode.env))
         self.step = steps[-1]
         self._episodes += len(episodes)
         self._returns.extend(episode.score for episode in episodes)
         self._lengths.extend(episode.length for episode in episodes)
-        return [{"step": steps[e.time], "return": e.score, "length": e.length} for e in episodes]
+        for key, values in self._infos.items():
+            values.extend(episode.info[key] for episode in episodes)
+        return [{"step": steps[e.time], "return": e.score, "length": e.length, **e.info} for e in episodes]
 
     def metrics(self) -> dict[str, float | None]:
         return {
             "episodes": self._episodes,
-            "return_mean": fmean(self._returns) if self._returns else None,
-            "length_mean": fmean(self._lengths) if self._lengths else None,
+            "return_mean": mean_of_known(self._returns),
+            "length_mean": mean_of_known(self._lengths),
+            **{f"{key}_mean": mean_of_known(values) for key, values in self._infos.items()},
         }
 
     def has_reached(self, target_return: float | None) -> bool:
@@ -49,9 +59,11 @@ class Tally:
             "episodes": self._episodes,
             "returns": list(self._returns),
             "lengths": list(self._lengths),
+            "infos": {key: list(values) for key, values in self._infos.items()},
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.step, self._episodes = state["step"], state["episodes"]
         self._returns = deque(state["returns"], WINDOW)
         self._lengths = deque(state["lengths"], WINDOW)
+        self._infos = {key: deque(state.get("infos", {}).get(key, ()), WINDOW) for key in self._infos}

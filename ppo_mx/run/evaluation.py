@@ -1,43 +1,143 @@
-"""Evaluating an agent on envs of its own, which leaves training untouched."""
+"""Scoring an agent on whole episodes, in envs of its own, which leaves training untouched."""
 
-from collections.abc import Callable
-from contextlib import closing
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ppo_mx import seeds
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.rollout import Decision
-from ppo_mx.config.experiment import Recipe
-from ppo_mx.envs.evaluation import Evaluation, play_episodes
-from ppo_mx.envs.interface import EnvPlan
-from ppo_mx.envs.open import open_envs
+from ppo_mx.arrays import STATES, Arrays, take
+from ppo_mx.config.experiment import Experiment
+from ppo_mx.envs.interface import Ending, EnvPlan, Envs
+from ppo_mx.envs.native import NativeEnvs
+from ppo_mx.envs.open import evaluates_natively, open_envs
+from ppo_mx.errors import RunError
 from ppo_mx.parallel.ranks import ALONE, Ranks, split_evenly
+from ppo_mx.run.episodes import mean_of_known
 
 MAX_ENVS = 10
+# Native envs play in groups, so that some emulate while the network serves another. No score depends on the cores.
+MAX_NATIVE_ENVS, NATIVE_GROUP = 20, 5
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    endings: list[Ending]
+
+    @property
+    def mean_return(self) -> float:
+        return float(np.mean([ending.score for ending in self.endings]))
+
+    def summary(self) -> dict[str, Any]:
+        returns, count = [ending.score for ending in self.endings], len(self.endings)
+        infos = {key: mean_of_known(ending.info[key] for ending in self.endings) for key in self.endings[0].info}
+        return {
+            "mean_return": self.mean_return,
+            "standard_error": float(np.std(returns, ddof=1) / math.sqrt(count)) if count > 1 else None,
+            "mean_length": float(np.mean([ending.length for ending in self.endings])),
+            "episodes": count,
+            "capped": sum(ending.capped for ending in self.endings),
+            **{f"{key}_mean": mean for key, mean in infos.items()},
+        }
+
+    def details(self) -> dict[str, Any]:
+        each = {"returns": [end.score for end in self.endings], "lengths": [end.length for end in self.endings]}
+        return self.summary() | each
+
+
+def describe_score(summary: dict[str, Any]) -> str:
+    spread = "" if summary["standard_error"] is None else f" +- {summary['standard_error']:.2f}"
+    capped = f", {summary['capped']} capped by a time limit" if summary["capped"] else ""
+    return f"mean return {summary['mean_return']:.2f}{spread} over {summary['episodes']} episodes{capped}"
+
+
+class _Group:
+    """Envs that share each call of the network. Each plays its quota, so short episodes are not favoured."""
+
+    def __init__(self, agent: Agent, envs: Envs, quotas: Sequence[int], rng: np.random.Generator) -> None:
+        self.envs, self._agent, self._quotas, self._rng = envs, agent, quotas, rng
+        self.active = list(range(len(quotas)))
+        self.played: list[list[Ending]] = [[] for _ in quotas]
+        self._inputs = agent.blank_inputs(len(quotas))
+
+    def reset(self) -> None:
+        self._see(self.envs.reset())
+
+    def choose(self, greedy: bool) -> np.ndarray:
+        choice = self._agent.act(take(self._inputs, self.active), self._rng, greedy=greedy)
+        if STATES in choice:
+            self._inputs[STATES][self.active] = choice[STATES]
+        return choice["actions"]
+
+    def step(self, samples: np.ndarray) -> None:
+        steps = self.envs.step(samples, self.active)
+        if not np.isfinite(steps.rewards).all():
+            raise self._fault(int(np.isfinite(steps.rewards).argmin()), "a NaN or infinite reward")
+        self._see(steps.observations)
+        for ending in steps.endings:
+            self.played[self.active[ending.row]].append(ending._replace(observation={}))
+            if STATES in self._inputs:
+                self._inputs[STATES][self.active[ending.row]] = 0
+        self.active = [env for env in self.active if len(self.played[env]) < self._quotas[env]]
+
+    def _see(self, observations: Arrays) -> None:
+        if fault := self.envs.spaces.find_fault(observations):
+            raise self._fault(*fault)
+        for name, array in observations.items():
+            self._inputs[name][self.active] = array
+
+    def _fault(self, row: int, what: str) -> RunError:
+        return RunError(f"Evaluation env {self.envs.indices[self.active[row]]} gave {what}.")
+
+
+def _play_side_by_side(groups: Sequence[_Group], choose: Callable[[_Group], np.ndarray]) -> None:
+    """The network stays in this thread. Native envs step without the GIL."""
+    with ThreadPoolExecutor(len(groups)) as pool:
+        pending = deque((group, pool.submit(group.reset)) for group in groups)
+        while pending:
+            group, stepping = pending.popleft()
+            stepping.result()
+            if group.active:
+                pending.append((group, pool.submit(group.step, choose(group))))
 
 
 def evaluate(
     agent: Agent,
-    recipe: Recipe,
+    experiment: Experiment,
     stream: seeds.Stream,
+    env_state: Sequence[Any] = (),
     ranks: Ranks = ALONE,
     before_step: Callable[[], None] = lambda: None,
 ) -> Evaluation:
-    """By the recipe's `seed` and `eval_*` settings."""
-    config = recipe.config
-    quotas = [len(part) for part in split_evenly(config.eval_episodes, min(config.eval_episodes, MAX_ENVS))]
-    indices = ranks.share(len(quotas))
-    rng = seeds.generator(config.seed, stream, ranks.index)
+    """By the experiment's `seed` and `eval_*` settings."""
+    config, is_native = experiment.config, evaluates_natively(experiment.config)
+    count = min(config.eval_episodes, MAX_NATIVE_ENVS if is_native else MAX_ENVS)
+    quotas = [len(part) for part in split_evenly(config.eval_episodes, count)]
+    parts = split_evenly(count, math.ceil(count / NATIVE_GROUP) if is_native else ranks.count)
 
-    def decide(observations: np.ndarray) -> Decision:
+    def choose(group: _Group) -> np.ndarray:
         before_step()
-        return agent.decide(observations, rng, greedy=config.eval_deterministic)
+        return group.choose(config.eval_deterministic)
 
-    last_steps = []
-    with ranks.together():
-        if indices:
-            with closing(open_envs(recipe, EnvPlan(indices, config.seed, stream, config.eval_max_steps))) as envs:
-                agent.spaces.check_same(envs.spaces)
-                last_steps = play_episodes(envs, decide, [quotas[index] for index in indices])
-    return Evaluation.of(ranks.concatenate(last_steps))
+    groups = []
+    with ranks.together(), ExitStack() as cleanup:
+        for number in (number for number in ranks.share(len(parts)) if parts[number]):
+            plan = EnvPlan(parts[number], config.seed, stream, config.eval_max_steps, NATIVE_GROUP, env_state)
+            envs = cleanup.enter_context(closing(open_envs(experiment, plan)))
+            agent.spaces.check_same(envs.spaces)
+            rng = seeds.generator(config.seed, stream, number)
+            groups.append(_Group(agent, envs, [quotas[index] for index in plan.indices], rng))
+        if len(groups) > 1 and isinstance(groups[0].envs, NativeEnvs):
+            _play_side_by_side(groups, choose)
+        else:
+            for group in groups:
+                group.reset()
+                while group.active:
+                    group.step(choose(group))
+    return Evaluation(ranks.concatenate([ending for group in groups for played in group.played for ending in played]))

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back until training can stop cleanly."""
+"""Ctrl-C, SIGTERM and SIGHUP, held back until training can stop cleanly."""
 
 import signal
 import threading
@@ -13,7 +13,9 @@ PATIENCE_SECONDS = 5.0
 @contextmanager
 def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
     in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    numbers = [signal.SIGINT, signal.SIGTERM] if in_main_thread else []
+    if in_main_thread and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
     previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield

@@ -5,17 +5,16 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from ppo_mx.algorithm.ppo import Trainer
-from ppo_mx.config.experiment import Recipe
+from ppo_mx.config.experiment import Experiment
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.messages import say
 from ppo_mx.parallel.ranks import Ranks
 from ppo_mx.policy import Policy
 from ppo_mx.run.callbacks import Callback, Iteration
-from ppo_mx.run.evaluation import evaluate
+from ppo_mx.run.evaluation import Evaluation, evaluate
 from ppo_mx.run.interrupts import Interrupts
 from ppo_mx.run.recorder import Recorder
-from ppo_mx.run.saved import policy_tree
+from ppo_mx.run.trainer import Trainer, whole_state
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.seeds import Stream
@@ -29,8 +28,7 @@ def crossed(interval: int, before: int, after: int) -> bool:
 @dataclass
 class Loop:
     trainer: Trainer
-    recipe: Recipe
-    settings: dict[str, Any]
+    experiment: Experiment
     folder: RunFolder
     recorder: Recorder | None
     ranks: Ranks
@@ -40,39 +38,44 @@ class Loop:
     _began: float = field(default_factory=perf_counter)
 
     def run(self) -> None:
+        agent = self.trainer.agent
+        self._described = {
+            "config": self.experiment.to_data(),
+            "spaces": agent.spaces.state(),
+            "graph": agent.model.graph(),
+        }
         self._take_snapshot()
         try:
-            if self.ranks.count > 1:
-                self._save_snapshot()  # A rank that is killed gives the others no chance to save.
+            # A rank that is killed gives the others no chance to save, and init_from's run may go away.
+            if self.ranks.count > 1 or agent.config.init_from:
+                self._save_snapshot()
             while self._advance():
                 pass
-        except (Exception, KeyboardInterrupt) as fault:
+        except (Exception, KeyboardInterrupt, SystemExit) as fault:
             if self.ranks.all_raised(fault):
                 self._save_and_raise(fault)
             raise
 
     def _advance(self) -> bool:
         """Run one iteration, and return whether to go on."""
-        config, tally, ranks = self.recipe.config, self.trainer.tally, self.ranks
-        before = tally.step
-        measured, episodes = self.trainer.iterate(self.interrupts.check)
-        step = tally.step
+        config, log, ranks = self.experiment.config, self.trainer.episodes, self.ranks
+        before = log.step
+        measured, episodes = self.trainer.iterate()
+        step = log.step
         metrics = {"step": step, "wall_seconds": self._wall_seconds(), **measured}
 
-        stop_requested = self._call_back(metrics)
-        last = stop_requested or step >= config.total_steps or tally.has_reached(config.target_return)
+        last = step >= config.total_steps or log.has_reached(config.target_return)
+        is_due = config.eval_interval and (last or crossed(config.eval_interval, before, step))
+        evaluation = self._evaluate() if is_due else None
+        if self._call_back(metrics, evaluation):
+            last, evaluation = True, self._evaluate() if config.eval_interval and not is_due else evaluation
+
+        is_best = False
         with ranks.together():
             if self.recorder:
                 logged = last or before == 0 or crossed(config.log_interval, before, step)
                 self.recorder.add_iteration(metrics, episodes, logged)
-
-        is_best = False
-        if config.eval_interval and (last or crossed(config.eval_interval, before, step)):
-            agent = self.trainer.agent
-            evaluation = evaluate(agent, self.recipe, Stream.PERIODIC_EVALUATION, ranks, self.interrupts.check)
-            with ranks.together():
-                if self.recorder:
-                    is_best = self.recorder.add_evaluation(step, self._wall_seconds(), evaluation)
+                is_best = bool(evaluation and self.recorder.add_evaluation(step, self._wall_seconds(), evaluation))
 
         self._take_snapshot()
         if last or any(ranks.gather(is_best)) or crossed(config.checkpoint_interval, before, step):
@@ -82,11 +85,18 @@ class Loop:
     def _wall_seconds(self) -> float:
         return round(self.earlier_seconds + perf_counter() - self._began, 3)
 
-    def _call_back(self, metrics: dict[str, Any]) -> bool:
+    def _evaluate(self) -> Evaluation:
+        env_state = self.ranks.gather(self.trainer.ppo.collector.envs.state()[0].get("env_state", []))[0]
+        stream = Stream.PERIODIC_EVALUATION
+        return evaluate(self.trainer.agent, self.experiment, stream, env_state, self.ranks, self.interrupts.check)
+
+    def _call_back(self, metrics: dict[str, Any], evaluation: Evaluation | None) -> bool:
+        """Return whether a callback asked to stop."""
         stop_requested = False
         with self.ranks.together():
             if self.callbacks and self.ranks.is_leader:
-                iteration = Iteration(metrics, Policy(self.trainer.agent, metrics["step"]))
+                policy = Policy(self.trainer.agent, metrics["step"])
+                iteration = Iteration(metrics, policy, evaluation.details() if evaluation else None)
                 for callback in self.callbacks:
                     callback(iteration)
                 stop_requested = iteration._stop_requested
@@ -94,29 +104,37 @@ class Loop:
 
     def _take_snapshot(self) -> None:
         """Hold a checkpoint in memory, so that the next iteration can be abandoned at any moment."""
-        tally = self.trainer.tally
+        log = self.trainer.episodes
         with self.ranks.together():
             training = {**self.trainer.state(), "wall_seconds": self._wall_seconds()}
-        reached_target = tally.has_reached(self.recipe.config.target_return)
-        self._snapshot = policy_tree(self.trainer.agent, self.settings, tally.step, reached_target), training
+        policy = {
+            "step": log.step,
+            "reached_target": log.has_reached(self.experiment.config.target_return),
+            **self._described,
+            "env_state": training["envs"][0].get("env_state", []),
+            **(self.trainer.agent.state() if self.ranks.is_leader else {}),
+        }
+        self._snapshot: tuple[dict[str, Any], dict[str, Any]] = policy, training
 
     def _save_snapshot(self) -> None:
         policy, training = self._snapshot
         with self.interrupts.shield():
-            files = {POLICY: policy, TRAINING: {**training, "envs": self.ranks.concatenate(training["envs"])}}
+            parts = self.ranks.gather_on_leader(training)
             with self.ranks.together():
                 if self.recorder:
-                    self.recorder.add_checkpoint(policy["step"], files)
+                    self.recorder.add_checkpoint(policy["step"], {POLICY: policy, TRAINING: whole_state(parts)})
 
     def _save_and_raise(self, fault: BaseException) -> None:
         step = self._snapshot[0]["step"]
         try:
             self._save_snapshot()
             outcome = f"Step {step:,} is saved."
-        except RunError as failed_save:
-            repeated = isinstance(fault, RunError) and str(fault).startswith("Cannot write")
+        except (InputError, RunError) as failed_save:
+            repeated = str(fault) == str(failed_save) or str(fault).startswith("Cannot write")
             outcome = ("" if repeated else f"{failed_save} ") + "The earlier checkpoints are whole."
         advice = f"{outcome} To go on: {self.folder.resume_command}"
+        if isinstance(fault, SystemExit):
+            fault = RunError(f"The run's own code called sys.exit({'' if fault.code is None else repr(fault.code)}).")
         if not isinstance(fault, KeyboardInterrupt | RunError | InputError):
             say(advice)
             raise fault

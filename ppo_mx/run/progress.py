@@ -34,7 +34,8 @@ class ProgressReport:
     def show(self, metrics: Row, logged: bool) -> None:
         step, speed = int(metrics["step"] or 0), metrics["steps_per_second"] or 1.0
         self._speed = 0.9 * self._speed + 0.1 * speed if self._speed else speed
-        left = timedelta(seconds=round(max(self._total_steps - step, 0) / self._speed))
+        steps_left = max(self._total_steps - step, 0)
+        left = timedelta(seconds=round(steps_left / self._speed)) if steps_left < self._speed * 1e9 else "decades"
         score = "-" if metrics["return_mean"] is None else f"{metrics['return_mean']:.1f}"
         line = f"step {step:,}/{self._total_steps:,}  return {score}  {self._speed:,.0f} steps/s  {left} left"
         if self._on_terminal:

@@ -4,28 +4,30 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ppo_mx.config.settings import Config
-from ppo_mx.envs.evaluation import Evaluation
+from ppo_mx.config.experiment import Experiment
+from ppo_mx.run.evaluation import Evaluation, describe_score
 from ppo_mx.run.progress import ProgressReport
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.run_folder.tables import Row
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, config: Config, settings: dict[str, Any], step: int, quiet: bool) -> None:
+    def __init__(self, folder: RunFolder, experiment: Experiment, step: int, quiet: bool) -> None:
         """Take the folder back to `step`, so that no row will repeat."""
-        self._folder = folder
+        config = experiment.config
+        self._folder, self._experiment = folder, experiment
+        self._saved_modules = len(experiment.code.files)
         self._keep_checkpoints = config.keep_checkpoints
         for table in folder.tables:
             table.rewind(step)
         folder.checkpoints.set_aside_after(step)
-        scores = [row["mean_return"] or 0.0 for row in folder.evaluations.read()]
+        scores = [score for score in folder.evaluated_steps().values() if score is not None]
         self._best_return = max(scores, default=-math.inf)
         self._events = None
         if config.tensorboard:
             from ppo_mx.run_folder.events import EventLog
 
-            self._events = EventLog(folder, settings)
+            self._events = EventLog(folder, experiment.to_data())
         self._progress = ProgressReport(step, config.total_steps, quiet)
 
     def add_iteration(self, metrics: Row, episodes: Sequence[Row], logged: bool) -> None:
@@ -42,15 +44,19 @@ class Recorder:
         self._folder.evaluations.append([row])
         if self._events:
             self._events.add("evaluation", row)
-        self._progress.note(f"Evaluation at step {step:,}: {evaluation}")
+        self._progress.note(f"Evaluation at step {step:,}: {describe_score(row)}")
         self._best_return = max(self._best_return, evaluation.mean_return)
         return evaluation.mean_return == self._best_return
 
     def add_checkpoint(self, step: int, files: dict[str, dict[str, Any]]) -> None:
         for table in self._folder.tables:
             table.sync()  # A checkpoint must not outlive the rows that lead up to it.
+        if len(self._experiment.code.files) > self._saved_modules:  # The user's code has imported more.
+            self._folder.write_experiment(self._experiment.to_data(), self._experiment.code)
+            self._saved_modules = len(self._experiment.code.files)
         self._folder.checkpoints.save(step, files)
-        self._folder.checkpoints.prune(self._keep_checkpoints, next(iter(self._folder.steps_by_score()), None))
+        may_be_best = [step for step, score in self._folder.evaluated_steps().items() if score is None]
+        self._folder.checkpoints.prune(self._keep_checkpoints, [*self._folder.steps_by_score()[:1], *may_be_best])
 
     def close(self) -> None:
         self._progress.close()

@@ -1,74 +1,43 @@
-"""Fitting a run to this machine: cores, precision, threads and memory."""
+"""Fitting a run to this machine: precision, threads and memory."""
 
 import math
-import os
-import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-import psutil
-from threadpoolctl import threadpool_limits
-
-from ppo_mx.config.settings import Config
+from ppo_mx.config import Config
 from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.errors import InputError
-from ppo_mx.parallel import hardware as runtime
-from ppo_mx.parallel.ranks import Ranks
+from ppo_mx.parallel import hardware
 
 SAMPLE_OVERHEAD_BYTES = 500  # actions, values, flags and the Python objects that carry them
+SMALL_PICTURE = 1024  # Up to this many numbers, a network's time goes into its calls and not its arithmetic.
 
 
-def ranks_on_this_host(ranks: Ranks) -> int:
-    return ranks.gather(socket.gethostname()).count(socket.gethostname())
-
-
-@contextmanager
-def own_cores(ranks: Ranks) -> Iterator[None]:
-    """Give ranks that share cores a part each. Otherwise one's emulator thread wakes on the other's core."""
-    cores = sorted(os.sched_getaffinity(0))
-    places = ranks.gather((socket.gethostname(), cores))
-    sharers = [rank for rank, place in enumerate(places) if place == places[ranks.index]]
-    os.sched_setaffinity(0, runtime.share_of_cores(sharers.index(ranks.index), len(sharers)))
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)
-
-
-@contextmanager
-def limited_threads(threads: int) -> Iterator[None]:
-    """Idle BLAS threads spin on the cores that MXNet needs, and their number would change the rounding.
-
-    BLAS goes first: limiting MXNet's OpenBLAS also sets OpenMP's count.
-    """
-    with threadpool_limits(1, "blas"), threadpool_limits(threads, "openmp"):
-        yield
+def _has_large_pictures(observations: ObservationCodec) -> bool:
+    return any(math.prod(observations.shapes[name]) > SMALL_PICTURE for name in observations.pictures)
 
 
 def choose_precision(config: Config, observations: ObservationCodec) -> str:
-    flags = runtime.cpu_flags() if config.device == "cpu" else set()
+    flags = hardware.cpu_flags() if config.device == "cpu" else set()
     if config.precision == "auto":
-        return "bfloat16" if observations.is_picture and "avx512_bf16" in flags else "float32"
+        pays = _has_large_pictures(observations) and "avx512_bf16" in flags and not config.eager
+        return "bfloat16" if pays else "float32"
     if config.precision == "bfloat16" and "avx512bw" not in flags:
         raise InputError("precision bfloat16 needs a CPU with AVX-512. Use --precision float32.")
     return config.precision
 
 
-def choose_threads(config: Config, observations: ObservationCodec) -> int:
-    # A small MLP's operators end sooner than a second thread can start on them.
-    return config.threads or (runtime.thread_budget() if observations.is_picture else 1)
+def choose_threads(config: Config, observations: ObservationCodec, cores: int | None = None) -> int:
+    # A small network's operators end sooner than a second thread can start on them.
+    return config.threads or (hardware.thread_budget(cores) if _has_large_pictures(observations) else 1)
 
 
-def refuse_oversized_rollout(config: Config, observations: ObservationCodec, share_on_host: float) -> None:
+def refuse_oversized_rollout(config: Config, observations: ObservationCodec, share_on_host: float = 1.0) -> None:
     names = ("paths", "max_path_length") if config.paths else ("num_envs", "horizon")
-    samples = math.prod(getattr(config, name) for name in names)
-    # Vectors are also held normalised, with float64 intermediates. Whole episodes are compacted once.
-    copies = (1 if observations.is_picture else 6) + bool(config.paths)
-    sample_bytes = math.prod(observations.shape) * observations.dtype.itemsize * copies + SAMPLE_OVERHEAD_BYTES
-    needed, free = samples * sample_bytes * share_on_host, psutil.virtual_memory().available
-    if needed > free:
-        factors = " x ".join(f"{name} {getattr(config, name):,}" for name in names)
-        raise InputError(
-            f"A rollout of {factors}, with observations of shape {observations.shape}, needs about "
-            f"{needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free."
-        )
+    sample_bytes = SAMPLE_OVERHEAD_BYTES + (config.memory != "none") * config.memory_size * 16
+    for name, shape in observations.shapes.items():
+        # Vectors are also held normalised, with float64 intermediates. Whole episodes are compacted once.
+        copies = 1 + bool(config.normalize_pictures) if name in observations.pictures else 6
+        sample_bytes += math.prod(shape) * observations.dtypes[name].itemsize * (copies + bool(config.paths))
+    factors = " x ".join(f"{name} {getattr(config, name):,}" for name in names)
+    shapes = " and ".join(map(str, observations.shapes.values()))
+    needed = min(math.prod(getattr(config, name) for name in names) * sample_bytes, 10**30) * share_on_host
+    hardware.refuse_oversized(needed, f"A rollout of {factors}, with observations of shape {shapes},")

@@ -11,8 +11,9 @@ from safetensors import SafetensorError, safe_open
 
 from ppo_mx.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 ARRAY = "$array"
+READERS: dict[str, Any] = {"$scalar": lambda array: array[()], "$tuple": tuple, "$set": set, "$items": dict}
 
 
 class DamagedFile(InputError):
@@ -34,20 +35,33 @@ def _checksum(outline: str, arrays: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def _take_arrays(tree: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
-    if isinstance(tree, np.ndarray):
+def _outline(tree: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+    """The tree as JSON can hold it. Its arrays go into `arrays`."""
+
+    def each(items: Any) -> list[Any]:
+        return [_outline(item, f"{name}/{index}", arrays) for index, item in enumerate(items)]
+
+    if isinstance(tree, np.ndarray | np.generic) and tree.dtype.kind in "fiub":
+        name += f"#{len(arrays)}" if name in arrays else ""
         arrays[name] = np.asarray(tree, order="C")  # safetensors stores wrong values for any other order.
-        return {ARRAY: name}
+        return {ARRAY: name} if isinstance(tree, np.ndarray) else {"$scalar": {ARRAY: name}}
     if isinstance(tree, dict):
-        return {key: _take_arrays(item, f"{name}/{key}", arrays) for key, item in tree.items()}
-    if isinstance(tree, list):
-        return [_take_arrays(item, f"{name}/{index}", arrays) for index, item in enumerate(tree)]
-    return tree
+        if all(isinstance(key, str) and not key.startswith("$") for key in tree):
+            return {key: _outline(item, f"{name}/{key}", arrays) for key, item in tree.items()}
+        return {"$items": each(map(list, tree.items()))}
+    if isinstance(tree, list | tuple | set):
+        return each(tree) if isinstance(tree, list) else {"$tuple" if isinstance(tree, tuple) else "$set": each(tree)}
+    if tree is None or isinstance(tree, str | int | float):
+        return tree
+    raise InputError(
+        f"A checkpoint cannot hold the {type(tree).__name__} at {name.lstrip('/')}. "
+        "Use NumPy arrays, numbers, text, and lists, tuples, sets and dicts of them."
+    )
 
 
 def to_bytes(tree: dict[str, Any]) -> bytes:
     arrays: dict[str, np.ndarray] = {}
-    outline = json.dumps(_take_arrays({"format": FORMAT, **tree}, "", arrays))
+    outline = json.dumps(_outline({"format": FORMAT, **tree}, "", arrays))
     # One key, since safetensors writes several in a random order and equal runs should give equal files.
     return safetensors.numpy.save(arrays, metadata={"ppo_mx": f"{_checksum(outline, arrays)} {outline}"})
 
@@ -61,6 +75,12 @@ def read(path: Path) -> dict[str, Any]:
         raise DamagedFile(f"{path} is damaged or missing ({error}).") from None
     if checksum != _checksum(outline, arrays):
         raise DamagedFile(f"{path} is damaged: its checksum does not match.")
-    tree = json.loads(outline, object_hook=lambda item: arrays[item[ARRAY]] if ARRAY in item else item)
+    readers = {ARRAY: arrays.__getitem__, **READERS}
+
+    def revived(item: dict[str, Any]) -> Any:
+        tag = next(iter(item), "")
+        return readers[tag](item[tag]) if tag in readers else item
+
+    tree = json.loads(outline, object_hook=revived)
     check_format(tree["format"], path)
     return tree

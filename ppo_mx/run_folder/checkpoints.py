@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +45,9 @@ class Checkpoints:
             finally:
                 shutil.rmtree(self.partial, ignore_errors=True)
 
-    def prune(self, keep_latest: int, best: int | None) -> None:
+    def prune(self, keep_latest: int, spared: Collection[int]) -> None:
         for step in self.steps()[:-keep_latest]:
-            if step != best:
+            if step not in spared:
                 with writing(self.folder):
                     # Renamed first, so that a kill never leaves half a checkpoint under a real name.
                     shutil.rmtree(self.path(step).rename(self.partial))

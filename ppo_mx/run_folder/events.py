@@ -32,7 +32,7 @@ class EventLog:
         for part in summary.hparams(hyperparameters, {"train/return_mean": 0, "evaluation/mean_return": 0}):
             self._write(summary=part)
         for group, table in (("train", folder.metrics), ("evaluation", folder.evaluations)):
-            for row in table.read():
+            for row in table.rows():
                 self.add(group, row)
 
     def _write(self, **fields: Any) -> None:

@@ -12,10 +12,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from ppo_mx.config import references
-from ppo_mx.config.experiment import Recipe
-from ppo_mx.config.settings import Config
+from ppo_mx.config import Config
+from ppo_mx.config.experiment import Experiment, saved_code
+from ppo_mx.config.user_code import UserCode, digest
 from ppo_mx.errors import InputError
+from ppo_mx.messages import say
 from ppo_mx.run_folder import archive
 from ppo_mx.run_folder.checkpoints import POLICY, Checkpoints
 from ppo_mx.run_folder.files import write_atomically, writing
@@ -25,6 +26,7 @@ PathLike = str | os.PathLike[str]
 
 CONFIG = "config.json"
 MODULES = "modules"
+SCORE = "score.json"
 
 
 def default_run_dir(config: Config) -> Path:
@@ -35,14 +37,14 @@ def default_run_dir(config: Config) -> Path:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         data = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
     if not isinstance(data, dict):
         raise InputError(f"{path} must hold a JSON object.")
     return data
 
 
-def _write_json(path: Path, data: dict[str, Any]) -> None:
+def write_json(path: Path, data: dict[str, Any]) -> None:
     write_atomically(path, (json.dumps(data, indent=2) + "\n").encode())
 
 
@@ -98,29 +100,77 @@ class RunFolder:
             raise InputError(f"{self.path} is not a run folder: {reason}.")
         data = read_json(self.path / CONFIG)
         archive.check_format(data.pop("format", None), self.path / CONFIG)
+        files, module = data.get("module_files"), data.get("config_module")
+        if not isinstance(files, dict) or not all(isinstance(path, str) for path in files.values()):
+            if "module_files" in data:
+                say(f"{self.path / CONFIG} does not say where its module_files are. The copies in {MODULES}/ are used.")
+            data["module_files"] = {}
+        for name in (*data["module_files"], *([] if module is None else [module])):
+            if not (isinstance(name, str) and re.fullmatch(r"\w+(\.\w+)*", name)):
+                raise InputError(f"{self.path / CONFIG} has {name!r} where a module's name belongs.")
         return data
 
-    def read_recipe(self) -> Recipe:
-        return Recipe.from_data(self.read_settings(), self.path.absolute() / MODULES)
+    def read_experiment(self, current_code: bool = False, supplied: Config | None = None) -> Experiment:
+        """It imports a config class of the user's."""
+        settings = self.read_settings()
+        code = saved_code(settings["module_files"], self.path / MODULES, current_code)
+        return Experiment.from_data(settings, code, supplied)
 
-    def write_settings(self, settings: dict[str, Any]) -> None:
-        _write_json(self.path / CONFIG, {"format": archive.FORMAT, **settings})
+    @property
+    def code_digest(self) -> str:
+        return digest(copy.read_bytes() for copy in (self.path / MODULES).glob("*.py"))
 
-    def copy_modules(self, files: dict[str, str]) -> None:
-        for name, file in files.items():
-            if not references.is_package(file):
-                with writing(self.path / MODULES):
-                    (self.path / MODULES).mkdir(exist_ok=True)
-                write_atomically(self.path / MODULES / f"{name}.py", Path(file).read_bytes())
+    def write_experiment(self, settings: dict[str, Any], code: UserCode) -> None:
+        """The code goes first, since config.json is what makes this a run. A copy that is replaced is kept."""
+        folder, earlier = self.path / MODULES, self.path / MODULES / f"earlier-{self.code_digest}"
+        for name, file in code.files.items():
+            copy = folder / f"{name}.py"
+            if copy.exists() and copy.read_bytes() == file.source:
+                continue
+            with writing(folder):
+                (earlier if copy.exists() else folder).mkdir(exist_ok=True)
+            if copy.exists():
+                write_atomically(earlier / copy.name, copy.read_bytes())
+            write_atomically(copy, file.source)
+        write_json(self.path / CONFIG, {"format": archive.FORMAT, **settings})
+
+    def _read_starts(self) -> list[dict[str, Any]]:
+        starts = read_json(self._history).get("starts") if self._history.exists() else []
+        if not isinstance(starts, list) or not all(isinstance(start, dict) for start in starts):
+            raise InputError(f"{self._history} holds no list of starts.")
+        return starts
+
+    def starts(self) -> list[dict[str, Any]]:
+        """What run.json says of the first start and each resume. Nothing depends on it, so damage stops nothing."""
+        try:
+            return self._read_starts()
+        except InputError:
+            return []
 
     def record_start(self, start: dict[str, Any]) -> None:
-        starts = read_json(self._history).get("starts", []) if self._history.exists() else []
-        _write_json(self._history, {"starts": [*starts, start]})
+        try:
+            starts = self._read_starts()
+        except InputError as damage:
+            starts, kept = [], self.path / f"run-damaged-{start['step']}.json"
+            write_atomically(kept, self._history.read_bytes())
+            say(f"{str(damage).rstrip('.')}. It is kept as {kept.name}, and a new one begins.")
+        write_json(self._history, {"starts": [*starts, start]})
+
+    def read_score(self, name: str = SCORE) -> dict[str, Any] | None:
+        """What `evaluate --json` said of the last checkpoint, if that was saved here."""
+        score = read_json(self.path / name) if (self.path / name).exists() else None
+        if score is not None and not isinstance(score.get("mean_return"), int | float):
+            raise InputError(f"{self.path / name} has no mean_return.")
+        return score if score and self.checkpoints.steps()[-1:] in ([], [score.get("step")]) else None
+
+    def evaluated_steps(self) -> dict[int, float | None]:
+        """The score of each evaluation, or None where the table has lost it."""
+        return {int(row["step"] or 0): row.get("mean_return") for row in self.evaluations.rows()}
 
     def steps_by_score(self) -> list[int]:
         """The evaluated checkpoints, best first. Of equals, the later is the better."""
-        scores = {row["step"]: row["mean_return"] or 0.0 for row in self.evaluations.read()}
-        evaluated = [step for step in self.checkpoints.steps() if step in scores]
+        scores = self.evaluated_steps()
+        evaluated = [step for step in self.checkpoints.steps() if scores.get(step) is not None]
         return sorted(evaluated, key=lambda step: (scores[step], step), reverse=True)
 
     def read_policy(self, checkpoint: str = "latest") -> dict[str, Any]:
@@ -131,5 +181,7 @@ class RunFolder:
         if checkpoint == "best" and steps:
             steps = self.steps_by_score()
             if not steps:
-                raise InputError(f"{self.path} has no evaluated checkpoint, so none is the best. Take the latest.")
+                raise InputError(
+                    f"{self.evaluations.path} scores no checkpoint by mean_return, so none is best. Take the latest."
+                )
         return self.checkpoints.read_first_whole(steps, (POLICY,))[0]

@@ -1,23 +1,19 @@
-"""A CSV log whose rows each belong to a step."""
+"""A CSV log whose rows each belong to a step. It is read as a stream, since it may hold millions."""
 
 import csv
 import io
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from ppo_mx.errors import InputError
-from ppo_mx.run_folder.files import sync, write_atomically, writing
+from ppo_mx.messages import say
+from ppo_mx.run_folder.files import replacing, sync, writing
 
 Row = Mapping[str, float | None]
-
-
-def _render(columns: Sequence[str], rows: Iterable[Mapping[str, object]], header: bool) -> bytes:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, columns, lineterminator="\n")
-    if header:
-        writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue().encode()
 
 
 class Table:
@@ -25,36 +21,76 @@ class Table:
         self.path = path
         self._columns = list(columns)
 
-    def _parse(self) -> tuple[list[str], list[dict[str, str]]]:
+    def _cells(self) -> Iterator[list[str]]:
+        """The header, and then each row, checked and as long as the header."""
+        if not self.path.exists():
+            return
         try:
-            text = self.path.read_text(encoding="utf-8-sig") if self.path.exists() else ""
-            # A last line with no end is still being written, or was torn by a kill.
-            reader = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
-            rows = [row for row in reader if any(row.values())]
-            for row in rows:
-                int(row["step"]), [float(cell) for cell in row.values() if cell]
-        except (KeyError, TypeError, ValueError, csv.Error) as error:
+            with self.path.open(encoding="utf-8-sig", newline="") as file:
+                lines = (line for line in file if line.strip(", \r\n"))
+                header = next(csv.reader(lines), None)
+                if header is None:
+                    return
+                if "step" not in header:
+                    raise ValueError("it has no column named step")
+                step = header.index("step")
+                yield header
+                # A short last line with no end is still being written, or was torn by a kill.
+                for cells in csv.reader(
+                    line for line in lines if line[-1] in "\r\n" or line.count(",") + 1 >= len(header)
+                ):
+                    if len(cells) > len(header) or not float(cells[step]).is_integer():
+                        raise ValueError(f"the row {','.join(cells)[:80]} does not fit the header")
+                    sum(map(float, filter(None, cells)))
+                    yield cells + [""] * (len(header) - len(cells))
+        except (IndexError, OSError, ValueError, csv.Error) as error:
             raise InputError(f"{self.path} is not a comma-separated table of numbers by step ({error}).") from None
-        return list(reader.fieldnames or self._columns), rows
 
-    def read(self) -> list[dict[str, float | None]]:
-        return [{name: float(cell) if cell else None for name, cell in row.items()} for row in self._parse()[1]]
+    def header(self) -> list[str]:
+        return next(self._cells(), [])
+
+    def rows(self) -> Iterator[dict[str, float | None]]:
+        lines = self._cells()
+        header = next(lines, [])
+        return (
+            {name: float(cell) if cell else None for name, cell in zip(header, cells, strict=True)} for cells in lines
+        )
+
+    def column(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The steps at which it has a value, and those values."""
+        lines, steps, values = self._cells(), array("d"), array("d")
+        if name in (header := next(lines, [])):
+            step, wanted = header.index("step"), header.index(name)
+            for cells in lines:
+                if cells[wanted] and math.isfinite(value := float(cells[wanted])):
+                    steps.append(float(cells[step]))
+                    values.append(value)
+        return np.frombuffer(steps), np.frombuffer(values)
 
     def rewind(self, step: int) -> None:
         """Keep the header, and the rows up to `step`. Call it before the first `append`."""
-        columns, rows = self._parse()
-        self._columns = list(dict.fromkeys([*columns, *self._columns]))
-        kept = [row for row in rows if int(row["step"]) <= step]
-        write_atomically(self.path, _render(self._columns, kept, header=True))
+        if (header := self.header()) and (missing := [name for name in self._columns if name not in header]):
+            say(f"{self.path} has no column {' or '.join(missing)}. It is added, and is empty in the earlier rows.")
+        self._rewrite([*header, *self._columns], step)
+
+    def _rewrite(self, columns: list[str], last_step: float = math.inf) -> None:
+        lines = self._cells()
+        header = next(lines, [])
+        self._columns = [*header, *(name for name in dict.fromkeys(columns) if name not in header)]
+        step, added = self._columns.index("step"), [""] * (len(self._columns) - len(header))
+        with replacing(self.path, "w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(self._columns)
+            writer.writerows(cells + added for cells in lines if float(cells[step]) <= last_step)
 
     def append(self, rows: Sequence[Row]) -> None:
-        columns = list(dict.fromkeys([*self._columns, *(name for row in rows for name in row)]))
-        if columns != self._columns:
-            write_atomically(self.path, _render(columns, self._parse()[1], header=True))
-            self._columns = columns
+        if added := [name for row in rows for name in row if name not in self._columns]:
+            self._rewrite([*self._columns, *added])
         if rows:
+            text = io.StringIO()
+            csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
             with writing(self.path), self.path.open("ab") as file:
-                file.write(_render(columns, rows, header=False))
+                file.write(text.getvalue().encode())
 
     def sync(self) -> None:
         with writing(self.path):

@@ -1,13 +1,10 @@
-from contextlib import closing
-
 import gymnasium as gym
 import numpy as np
 import pytest
 
 import ppo_mx
-from helpers import always, assert_same_run, column, tiny, toy, training_envs
+from helpers import assert_same_run, collect, collecting, column, tiny, toy
 from ppo_mx import seeds
-from ppo_mx.algorithm.collector import Collector
 from toy_envs import Counter
 
 
@@ -23,10 +20,8 @@ def counters(num_envs):
     ids=["local", "workers", "native", "reused array"],
 )
 def test_no_sample_spans_two_episodes_and_none_is_lost(settings):
-    with closing(training_envs(tiny(**{"env": toy("Counter"), "num_envs": 3} | settings))) as envs:
-        collector = Collector(envs, 5, None, 3)
-        collector.start()
-        seen = np.concatenate([collector.collect(always(0), 0).observations.copy() for _ in range(2)])
+    with collecting(tiny(**{"env": toy("Counter"), "num_envs": 3, "horizon": 5} | settings)) as (collector, _):
+        seen = np.concatenate([collect(collector).inputs["observations"].copy() for _ in range(2)])
     assert seen[..., 0].T.tolist() == [[0, 1, 2, 3, 0, 1, 2, 3, 0, 1]] * 3
 
 
@@ -44,18 +39,30 @@ def test_whole_episodes_do_not_favour_short_ones(train):
 
 
 def test_a_path_is_cut_at_its_limit_and_bootstraps():
-    with closing(training_envs(tiny(env=toy("Endless"), paths=3, max_path_length=4))) as envs:
-        collector = Collector(envs, 8, [2, 1], 2)
-        collector.start()
-        rollout = collector.collect(always(0), 0)
+    with collecting(tiny(env=toy("Endless"), paths=3, max_path_length=4)) as (collector, _):
+        rollout = collect(collector)
     assert rollout.valid.sum(axis=0).tolist() == [8, 4]
     assert not rollout.terminated.any()
-    assert {key: value[0] for key, value in rollout.final_observations.items()} == {(3, 0): 4, (3, 1): 4, (7, 0): 4}
+    assert {key: last["observations"][0] for key, last in rollout.successors.items()} == {
+        (3, 0): 4,
+        (3, 1): 4,
+        (7, 0): 4,
+    }
 
 
 def test_no_env_seed_is_shared():
     keys = [(seed, stream, *position) for seed in (1, 2) for stream in seeds.Stream for position in np.ndindex(8, 20)]
     assert len({seeds.integer_seed(*key) for key in keys}) == len(keys)
+
+
+def test_the_seeds_of_saved_runs_stay():
+    assert [seeds.integer_seed(1, seeds.Stream(stream), 2, 3) for stream in range(4)] == [
+        760074092,
+        1791180609,
+        2026042590,
+        392355275,
+    ]
+    assert seeds.generator(1, seeds.Stream.TRAINING, 256, 0).integers(10**6) == 220557
 
 
 def test_a_factory_must_build_a_new_env_each_time(train):

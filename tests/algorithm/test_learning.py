@@ -1,12 +1,12 @@
-"""The presets, unedited but for the env and the length, really learn."""
+"""Agents really learn."""
 
 import json
 
 import pytest
 
 import ppo_mx
-from experiments.hyperparams.continuous import config as continuous
-from experiments.hyperparams.discrete import config as discrete
+from frozen_presets.continuous import config as continuous
+from frozen_presets.discrete import config as discrete
 from helpers import toy
 
 

@@ -2,7 +2,9 @@ import math
 
 import pytest
 
+from ppo_mx import Config, ppo_loss
 from ppo_mx.algorithm import loss as losses
+from ppo_mx.arrays import Fields
 from ppo_mx.backend.engine import mx
 
 nd = mx.nd
@@ -66,7 +68,11 @@ def test_clipped_value_loss_from_1_towards_3(value, delta, loss, gradient):
 def test_diagnostics():
     log_ratios = nd.log(nd.array([1, 2, 0.9, 0.7]))
     assert losses.approximate_kl(nd, log_ratios).asnumpy()[:2] == pytest.approx([0, 1 - math.log(2)])
-    assert losses.is_clipped(nd, log_ratios, nd.array([0.2])).asnumpy().tolist() == [0, 1, 0, 1]
+    zeros = dict.fromkeys(["old_log_probs", "advantages", "entropy", "values", "value_targets"], nd.zeros(4))
+    data = Fields(
+        zeros | {"log_probs": log_ratios, "clip_range": nd.full(4, 0.2), "entropy_weight": 0, "value_weight": 0}
+    )
+    assert ppo_loss(nd, data, Config())["clip_fraction"].asnumpy().tolist() == [0, 1, 0, 1]
 
 
 @pytest.mark.parametrize("formula", [losses.value_error, losses.log_ratio])

@@ -49,7 +49,7 @@ def test_centering_removes_each_pictures_own_background():
     _, values = block(mx.nd.array(frames, dtype="uint8"))
     expected = block.value_head(block.trunk(mx.nd.array(1.6 * signs)))  # 8 * 51 / 255
     assert values.asnumpy() == pytest.approx(expected.asnumpy().ravel(), rel=1e-3)
-    dark, bright = new_agent(tiny(center_pictures=True), FRAMES).model.forward(frames.astype(np.uint8))[1]
+    dark, bright = new_agent(tiny(center_pictures=True), FRAMES).values({"observations": frames.astype(np.uint8)}, None)
     assert dark == pytest.approx(bright, rel=1e-3)
 
 
@@ -58,12 +58,12 @@ def test_centering_removes_each_pictures_own_background():
     [
         (lambda: "a block", "HybridBlock"),
         (lambda width: None, "may ask by name"),
-        (lambda: nn.Dense(2), "must return outputs of shape"),
+        (lambda: nn.Dense(2), "must return outputs and values"),
         (lambda: ActorCritic(5, lambda: nn.Dense(4), shared_trunk=True), r"shape \(B, 2\)"),
         (lambda: ActorCritic(2, lambda: nn.Conv2D(4, 3), shared_trunk=True), "cannot take observations"),
         (lambda: ActorCritic(2, nn.BatchNorm, shared_trunk=True), "BatchNorm"),
     ],
 )
-def test_a_block_that_breaks_the_contract_is_refused(factory, message):
+def test_a_block_that_breaks_the_contract_is_refused(train, factory, message):
     with pytest.raises(InputError, match=message):
-        new_agent(tiny(network_factory=factory))
+        train(network_factory=factory)

@@ -1,13 +1,9 @@
 """From env to value target, with a critic whose value is the observation."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 
-from helpers import tiny, training_envs
-from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.collector import Collector
+from helpers import collect, collecting, tiny
 from ppo_mx.algorithm.targets import make_batch
 from toy_envs import Toy
 
@@ -29,17 +25,16 @@ class TwoThenFive(Toy):
 
 
 def targets(flags, horizon, **settings):
-    config = tiny(env_factory=lambda: TwoThenFive(*flags), num_envs=1, gamma=0.9, **settings)
-    with closing(training_envs(config)) as envs:
-        agent = Agent(config, envs.spaces)
-        shift = 3 if agent.normalizer else 0
-        if agent.normalizer:
-            agent.normalizer.update(np.array([[2.0], [4.0]]))
-        agent.model.forward = lambda inputs: (np.zeros((len(inputs), 2)), inputs[:, 0] + shift)
-        collector = Collector(envs, horizon, None, 1)
-        collector.start()
-        rollout = collector.collect(lambda seen: agent.decide(seen, np.random.default_rng(0)), 0)
-        return make_batch(rollout, agent).value_targets
+    config = tiny(env_factory=lambda: TwoThenFive(*flags), num_envs=1, horizon=horizon, gamma=0.9, **settings)
+    with collecting(config) as (collector, agent):
+        shift = 3 if agent.normalizers else 0
+        for normalizer in agent.normalizers.values():
+            normalizer.update(np.array([[2.0], [4.0]]))
+        agent.backend.outputs = lambda inputs, names: {
+            "outputs": np.zeros((len(inputs["observations"]), 2)),
+            "values": inputs["observations"][:, 0] + shift,
+        }
+        return make_batch(collect(collector), agent, {})["value_targets"]
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -56,3 +51,7 @@ def test_the_horizon_bootstraps():
 @pytest.mark.parametrize(("value_target", "expected"), [("gae", 5.5), ("returns", 1 + 0.9 * 5.5)])
 def test_value_targets(value_target, expected):
     assert targets((False, False), 2, gae_lambda=0, value_target=value_target)[0] == pytest.approx(expected)
+
+
+def test_value_targets_have_a_lambda_of_their_own():
+    assert targets((False, False), 2, gae_lambda=0, value_lambda=0.5)[0] == pytest.approx(5.5 + 0.9 * 0.5 * 0.5)

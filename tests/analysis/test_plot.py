@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from ppo_mx.analysis.figure import draw
 from ppo_mx.analysis.scores import summarize
+from ppo_mx.config.user_code import UserCode
 from ppo_mx.run_folder.folder import RunFolder
 
 
@@ -14,7 +15,7 @@ def runs(tmp_path):
     for name, seed, env in (("a", 1, "$x$<b>"), ("b", 2, "$x$<b>"), ("c", 1, "Other")):
         folder = RunFolder(tmp_path / "runs" / name)
         folder.path.mkdir(parents=True)
-        folder.write_settings({"seed": seed, "env": env, "gamma": 0.9})
+        folder.write_experiment({"seed": seed, "env": env, "gamma": 0.9}, UserCode())
         # The last line is still being written.
         folder.metrics.path.write_text(f"step,wall_seconds,return_mean\n10,60,\n20,120,{seed}\n30,180,5\n40,2")
     return tmp_path / "runs"
@@ -39,7 +40,7 @@ def test_a_wrong_metric_gets_a_suggestion(cli, runs):
 
 def test_the_curve_is_the_mean_of_the_runs_that_have_come_so_far():
     axes = Figure().subplots()
-    draw(axes, [(np.array([0, 2]), np.array([0, 4])), (np.array([0, 1]), np.array([2, 4]))], "")
+    draw(axes, [(np.array([0, 2]), np.array([0, 4])), (np.array([0, 1]), np.array([2, 4]))])
     assert axes.lines[0].get_xydata().tolist() == [[0, 1], [1, 3], [2, 4]]
 
 

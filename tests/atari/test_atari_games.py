@@ -9,8 +9,7 @@ import pytest
 import ppo_mx
 from atari import AtariConfig, make_env
 from atari.games import find_game
-from helpers import TINY_FLAGS, always, column, training_envs
-from ppo_mx.algorithm.collector import Collector
+from helpers import TINY_FLAGS, collect, collecting, column
 
 
 @pytest.mark.parametrize(
@@ -94,15 +93,12 @@ def test_one_step_is_four_frames():
 
 
 def test_a_standard_rollout_takes_29_megabytes():
-    with closing(training_envs(AtariConfig(num_envs=8))) as envs:
-        collector = Collector(envs, 128, None, 8)
-        collector.start()
-        assert collector.collect(always(0), 0).observations.nbytes == 28_901_376
+    with collecting(AtariConfig(num_envs=8)) as (collector, _):
+        assert collect(collector).inputs["observations"].nbytes == 28_901_376
 
 
-@pytest.mark.parametrize("preset", ["atari", "breakout", "breakout-classic", "pong"])
-def test_a_preset_trains_and_says_how(cli, preset):
-    trained = cli("train", preset, *TINY_FLAGS, "--total-steps=32", "--env=ALE/Qbert-v5", "--run-dir=run")
+def test_a_run_trains_and_says_how(cli):
+    trained = cli("train", "atari", *TINY_FLAGS, "--total-steps=32", "--env=ALE/Qbert-v5", "--run-dir=run")
     assert "sticky actions 0.25" in trained.err
     assert "float32" in trained.err or "bfloat16" in trained.err
     assert np.isfinite(column("run", "loss")).all()
@@ -110,6 +106,6 @@ def test_a_preset_trains_and_says_how(cli, preset):
 
 
 def test_a_policy_that_never_fires_ends_at_the_cap(cli):
-    cli("train", "breakout", *TINY_FLAGS, "--total-steps=32", "--run-dir=run")
+    cli("train", "atari", *TINY_FLAGS, "--total-steps=32", "--run-dir=run")
     result = json.loads(cli("evaluate", "run", "--json", "--episodes=2", "--set", "max_frames=80").out)
     assert (result["capped"], result["lengths"], result["deterministic"]) == (2, [20, 20], False)

@@ -1,16 +1,13 @@
 """Our wrappers, on a scripted game."""
 
-from contextlib import closing
-
 import gymnasium as gym
 import numpy as np
 import pytest
 
+import helpers
 from atari import AtariConfig
 from atari.envs import wrap
 from atari.wrappers import Resize
-from helpers import always, training_envs
-from ppo_mx.algorithm.collector import Collector
 
 PLAIN = {"noop_max": 0, "fire_on_reset": False, "frame_skip": 1, "frame_height": 2, "frame_width": 2}
 
@@ -51,14 +48,12 @@ def collect(steps, *games, **settings):
     config = AtariConfig(
         env_factory=lambda config: wrap(unmade.pop(0), config), num_envs=len(games), **PLAIN | settings
     )
-    with closing(training_envs(config)) as envs:
-        collector = Collector(envs, steps, None, len(games))
-        collector.start()
-        return collector.collect(always(0), 0)
+    with helpers.collecting(config.replace(horizon=steps, network="mlp")) as (collector, _):
+        return helpers.collect(collector)
 
 
 def stack(rollout, time, env=0):
-    return rollout.observations[time, env, :, 0, 0].tolist()
+    return rollout.inputs["observations"][time, env, :, 0, 0].tolist()
 
 
 def test_the_learner_sees_lives_and_signs_and_the_log_sees_games():

@@ -1,21 +1,29 @@
-"""Every speed-up, against an imperative float32 Gluon block with autograd and gluon.Trainer."""
+"""Every speed-up, against `eager`: imperative float32 Gluon with autograd."""
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from helpers import FRAMES, SCHEDULED, VECTORS, column, flatten, new_agent, random_batch, tiny, weights
-from ppo_mx.algorithm.learner import Learner
-from ppo_mx.algorithm.objective import behaviour_log_prob, ppo_objective
-from ppo_mx.backend import engine
-from ppo_mx.backend.compiled import program
+from helpers import (
+    FRAMES,
+    VECTORS,
+    column,
+    flatten,
+    learner,
+    needs_bfloat16,
+    new_agent,
+    random_batch,
+    tiny,
+    update,
+    weights,
+)
+from ppo_mx.algorithm import network
+from ppo_mx.backend import open_backend
+from ppo_mx.backend.compiled import backend as compiled
 from ppo_mx.backend.engine import mx
-from ppo_mx.backend.model import PolicyBlock
 from ppo_mx.networks import ActorCritic
-from ppo_mx.parallel.hardware import cpu_flags
 
 nn = mx.gluon.nn
-needs_bfloat16 = pytest.mark.skipif("avx512bw" not in cpu_flags(), reason="bfloat16 needs AVX-512")
 
 
 def own_block(num_outputs):
@@ -35,48 +43,21 @@ CASES = {
     "ragged frames": (spaces.Box(0, 255, (3, 46, 39), np.uint8), spaces.Discrete(4), {"shared_trunk": False}),
     "untiled": (FRAMES, spaces.Discrete(4), {"conv_kernels": (7, 4, 3)}),
     "centered": (FRAMES, spaces.Discrete(4), {"center_pictures": True}),
+    "ragged centered": (spaces.Box(0, 255, (3, 46, 39), np.uint8), spaces.Discrete(4), {"center_pictures": True}),
+    "standardised": (FRAMES, spaces.Discrete(4), {"normalize_pictures": True, "layer_norm": True}),
+    "parts": (spaces.Dict(a=FRAMES, b=VECTORS), spaces.Tuple([spaces.Discrete(2), VECTORS]), {"epsilon": 0.2}),
+    "gsde": (VECTORS, VECTORS, {"gsde_interval": 4}),
     "own block": (FRAMES, spaces.Discrete(4), {"network_factory": own_block}),
 }
-
-
-class PlainGluon:
-    def __init__(self, agent):
-        self.config = agent.config
-        self.block = PolicyBlock(agent.config, agent.spaces)
-        self.block.initialize()
-        with mx.autograd.train_mode():  # Otherwise oneDNN rearranges the weights.
-            self.block(mx.nd.zeros((1, *agent.spaces.observations.shape)))
-        self.parameters = self.block._collect_params_with_prefix()
-        for name, array in agent.model.state().items():
-            self.parameters[name].set_data(array)
-        options = {"learning_rate": 1e-3, "epsilon": self.config.adam_epsilon, "wd": self.config.weight_decay}
-        self.trainer = mx.gluon.Trainer(self.block.collect_params(), "adam", options)
-
-    def backward(self, batch):
-        size = len(batch.actions)
-        arrays = vars(batch) | {"shares": np.full(size, 1 / size)} | {key: [item] for key, item in SCHEDULED.items()}
-        inputs = {name: mx.nd.array(array) for name, array in arrays.items()}
-        common = mx.nd, self.config, self.block.distribution
-        inputs["old_log_probs"] = behaviour_log_prob(*common, inputs["old_outputs"], inputs)
-        with mx.autograd.record():
-            loss, _ = ppo_objective(*common, *self.block(inputs["observations"]), inputs)
-        loss.backward()
-        return {name: parameter.grad().asnumpy() for name, parameter in self.parameters.items()}
-
-    def step(self):
-        gradients = [parameter.grad() for parameter in self.parameters.values()]
-        mx.gluon.utils.clip_global_norm(gradients, self.config.max_grad_norm)
-        self.trainer.step(1)
-
-    def weights(self):
-        return flatten({name: parameter.data().asnumpy() for name, parameter in self.parameters.items()})
 
 
 def prepare(case, epochs=1):
     observations, actions, settings = CASES[case]
     config = tiny(epochs=epochs, num_minibatches=1, standardize_advantages="none", **settings)
-    agent = new_agent(config, observations, actions)
-    return agent, PlainGluon(agent), random_batch(agent, 19)  # 19 rows leave a spare one in the executor.
+    agent, plain = (new_agent(config.replace(eager=eager), observations, actions) for eager in (False, True))
+    for name, normalizer in (*agent.normalizers.items(), *plain.normalizers.items()):
+        normalizer.update(np.random.default_rng(0).integers(256, size=(9, *agent.model.input_shapes[name])))
+    return agent, plain, random_batch(agent, 19)  # 19 rows leave a spare one in the executor.
 
 
 def error(found, expected):
@@ -84,39 +65,40 @@ def error(found, expected):
 
 
 def updated(agent, batch, bfloat16=False):
-    learner = Learner(agent.model, agent.config, bfloat16)
-    learner.update(batch, SCHEDULED, np.random.default_rng(0))
-    return learner.adam.gradients.state()
+    ppo = learner(agent, bfloat16)
+    update(ppo, batch)
+    return ppo.optimizer.gradients.state()
+
+
+def output_errors(backend, reference, batch):
+    inputs = {name: array for name, array in batch.items() if name.startswith("observations")}
+    found, expected = (each.outputs(inputs, ["outputs", "values"]) for each in (backend, reference))
+    return [error(found[name], expected[name]) for name in found]
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_updates_and_the_outputs_after_them(case):
     agent, plain, batch = prepare(case, epochs=3)
-    start = plain.weights()
-    updated(agent, batch)
-    for _ in range(3):
-        plain.backward(batch)
-        plain.step()
-    assert error(flatten(agent.model.state()) - start, plain.weights() - start) < 2e-3
-    expected = plain.block(mx.nd.array(batch.observations))
-    for ours, theirs in zip(agent.model.forward(batch.observations), expected, strict=True):
-        assert error(ours, theirs.asnumpy()) < 2e-3
+    start = flatten(plain.model.state())
+    assert update(learner(agent), batch) == pytest.approx(update(learner(plain), batch), rel=2e-3, abs=1e-5)
+    assert error(flatten(agent.model.state()) - start, flatten(plain.model.state()) - start) < 2e-3
+    assert max(output_errors(agent.backend, plain.backend, batch)) < 2e-3
 
 
 @pytest.mark.parametrize("in_pieces", [False, True])
 @pytest.mark.parametrize("case", CASES)
 def test_float32_gradients(case, in_pieces, monkeypatch):
     if in_pieces:
-        monkeypatch.setattr(program, "MAX_PIECE_ROWS", 8)
+        monkeypatch.setattr(compiled, "MAX_PIECE_ROWS", 8)
     agent, plain, batch = prepare(case)
-    expected = plain.backward(batch)
+    expected = updated(plain, batch)
     for name, gradient in updated(agent, batch).items():
         assert error(gradient, expected[name]) < 1e-4, name
 
 
 def test_buffers_that_the_device_does_not_share_give_the_same_run(train, monkeypatch):
     shared = train("shared", minibatch_size=12)
-    monkeypatch.setattr(engine, "context", lambda *_: mx.cpu(1))  # It takes the path of a GPU.
+    monkeypatch.setattr(network, "context", lambda *_: mx.cpu(1))  # It takes the path of a GPU.
     assert weights(train(minibatch_size=12)) == pytest.approx(weights(shared), abs=1e-6)
 
 
@@ -124,7 +106,7 @@ def test_buffers_that_the_device_does_not_share_give_the_same_run(train, monkeyp
 @pytest.mark.parametrize("case", CASES)
 def test_bfloat16_gradients(case):
     agent, plain, batch = prepare(case)
-    expected, found = plain.backward(batch), updated(agent, batch, bfloat16=True)
+    expected, found = updated(plain, batch), updated(agent, batch, bfloat16=True)
     assert 1e-5 < error(flatten(found), flatten(expected)) < 0.1
     # Rounding flips a few ReLUs, which weighs more in a single array.
     assert max(error(found[name], expected[name]) for name in found) < 0.25
@@ -134,11 +116,9 @@ def test_bfloat16_gradients(case):
 @pytest.mark.parametrize("case", CASES)
 def test_bfloat16_outputs_follow_the_weights(case):
     agent, _, batch = prepare(case, epochs=3)
-    actor = agent.model.inference(bfloat16=True)
+    narrow = open_backend(agent.model, bfloat16=True)
     for _ in range(2):
-        actor.cast_weights()
-        for ours, exact in zip(actor(batch.observations), agent.model.forward(batch.observations), strict=True):
-            assert 1e-5 < error(ours, exact) < 0.03
+        assert 1e-5 < max(output_errors(narrow, agent.backend, batch)) < 0.03
         updated(agent, batch)
 
 
@@ -150,6 +130,7 @@ def test_a_bfloat16_rollout_is_played_by_the_weights_that_are_updated(train_on):
 
 @needs_bfloat16
 def test_a_block_of_ones_own_gets_the_fast_path():
-    symbol, tiling = prepare("own block")[0].model.optimized(bfloat16=True)
-    assert tiling.size == 2
-    assert "bfloat16" in symbol.tojson(remove_amp_cast=False)
+    agent, _, batch = prepare("own block")
+    graph, tilings = open_backend(agent.model, bfloat16=True)._optimized(agent.model.symbol, batch)
+    assert [tiling.size for tiling in tilings.values()] == [2]
+    assert "bfloat16" in graph.to_json()

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from experiments.cli import COMMANDS
-from experiments.presets import preset_names
+from command import PRESETS
 from helpers import ROOT, TINY_FLAGS, run_process, saved_steps, started
 from ppo_mx import extras
+from ppo_mx.cli.program import COMMANDS
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ from ppo_mx import extras
         ("train cartpole --env Pendulum-v1", "epsilon is for discrete actions"),
         ("train cartpole --device gpu", "CUDA build"),
         ("train cartpole --watch", "needs a display"),
-        ("train breakout --horizon 1e9", "num_envs 16 x horizon 1,000,000,000"),
+        ("train atari --horizon 1e9", "num_envs 16 x horizon 1,000,000,000"),
         ("train atari --env Brekout", "Did you mean Breakout?"),
         ("train atari --env combat", "two players"),
         ("train atari --frame-stack 0", "--frame-stack"),
@@ -75,7 +75,7 @@ def test_a_missing_extra_is_named(cli, tmp_path, monkeypatch, command, extra):
 def test_atari_trains_without_the_mpi_extra(cli, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setitem(extras.MODULES, "mpi", ["not_installed"])
-    assert "workers 1" in cli("train", "breakout", *TINY_FLAGS, "--total-steps=32").err
+    assert "workers 1" in cli("train", "atari", *TINY_FLAGS, "--total-steps=32").err
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -95,13 +95,13 @@ def test_a_reader_that_leaves_early_causes_no_traceback(command):
 
 def test_every_preset_is_listed(cli):
     presets, agents = cli("presets").out.split("\n\n")
-    assert [line.split()[0] for line in presets.splitlines()] == preset_names()
+    assert [line.split()[0] for line in presets.splitlines()] == PRESETS.names()
     assert agents.splitlines()[1:] == sorted(map(str, ROOT.glob("experiments/pretrained/*")))
 
 
 @pytest.mark.parametrize("script", [[ROOT / "experiments/pendulum.py"], ["-m", "experiments.cartpole"]], ids=str)
 def test_a_script_prints_its_new_folder(script):
-    result = run_process(sys.executable, *script, *TINY_FLAGS)
+    result = run_process(sys.executable, *script, *TINY_FLAGS, "--paths=none", "--target-return=none")
     assert result.stdout.startswith("runs/")
     assert saved_steps(result.stdout.strip()) == [128]
     assert "step 32/128" in result.stderr

@@ -19,7 +19,7 @@ def test_an_mp4_decodes_to_changing_frames(cli, train):
 
 
 def test_an_atari_gif_has_the_games_colours_size_and_speed(cli):
-    cli("train", "breakout", *TINY_FLAGS, "--total-steps=32", "--run-dir=run")
+    cli("train", "atari", *TINY_FLAGS, "--total-steps=32", "--run-dir=run")
     assert cli("record", "run", "--max-steps=44", "--output=film.gif").status == 0
     with Image.open("film.gif") as film:
         assert sum(frame.info["duration"] for frame in ImageSequence.Iterator(film)) == pytest.approx(3000, abs=60)

@@ -2,12 +2,13 @@ import json
 
 import pytest
 
-from experiments.presets import find_recipe, preset_names
+from command import SHIPPED
 from ppo_mx import Config, InputError, Schedule
 from ppo_mx.cli.flags import parse_settings
-from ppo_mx.config.experiment import Recipe
+from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.kinds import as_typed, setting_kinds
 from ppo_mx.config.schedules import value_at
+from ppo_mx.config.user_code import UserCode
 
 
 @pytest.mark.parametrize("typed", [1e6, "1e6", "1E6", "1_000_000", "1,000,000", "1000000.0"])
@@ -34,7 +35,7 @@ def test_step_counts(typed):
     ],
 )
 def test_flags(flags, name, expected):
-    assert parse_settings(Config(), "train", flags.split()) == Config(**{name: expected})
+    assert parse_settings(Config(), flags.split()) == Config(**{name: expected})
 
 
 @pytest.mark.parametrize(
@@ -53,13 +54,13 @@ def test_a_misspelt_field_gets_a_suggestion():
 
 
 @pytest.mark.parametrize(("step", "epsilon"), [(0, 1), (450_000, 0.55), (900_000, 0.1), (5_000_000, 0.1)])
-def test_the_classic_schedule(step, epsilon):
-    assert value_at(find_recipe("breakout-classic").config.epsilon, step, 10_000_000) == pytest.approx(epsilon)
+def test_a_linear_schedule(step, epsilon):
+    assert value_at(Schedule(1, 0.1, 900_000), step, 10_000_000) == pytest.approx(epsilon)
 
 
-@pytest.mark.parametrize("preset", preset_names())
+@pytest.mark.parametrize("preset", SHIPPED.names())
 def test_a_preset_survives_json_and_flags(preset):
-    recipe = find_recipe(preset).settled()
-    config = recipe.config
-    assert Recipe.from_data(json.loads(json.dumps(recipe.to_data()))) == recipe
+    experiment = SHIPPED.find(preset).settled()
+    config = experiment.config
+    assert Experiment.from_data(json.loads(json.dumps(experiment.to_data())), UserCode()) == experiment
     assert config.replace(**{name: as_typed(getattr(config, name)) for name in setting_kinds(type(config))}) == config

@@ -7,12 +7,12 @@ import sys
 import pytest
 
 import ppo_mx
-from experiments.cli import PPO_MX
+from command import PPO_MX
 from helpers import TINY, TINY_FLAGS, run_process, saved_steps
 
 MODULE = f"""
 import gymnasium as gym
-from experiments.hyperparams.discrete import config as preset
+from frozen_presets.discrete import config as preset
 from sizes import WIDTH
 from ppo_mx.networks import MlpActorCritic
 

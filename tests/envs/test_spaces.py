@@ -5,7 +5,7 @@ from gymnasium.vector.utils import batch_space
 
 import ppo_mx
 from helpers import FRAMES, VECTORS, new_agent, tiny
-from ppo_mx.envs.actions import action_codec
+from ppo_mx.envs.actions import ActionCodec
 
 
 @pytest.mark.parametrize(
@@ -19,6 +19,8 @@ from ppo_mx.envs.actions import action_codec
         (spaces.Box(0, 9, (), np.int64), spaces.Discrete(1)),
         (spaces.Box(0, 255, (40, 40), np.uint8), spaces.Discrete(2)),
         (spaces.Box(0, 255, (40, 50, 3), np.uint8), spaces.Box(-1, 1, (1,))),
+        (spaces.Box(0, 255, (7, 7, 3), np.uint8), spaces.Box(-2, 3, (2,), np.int64)),
+        (spaces.Dict(a=spaces.Tuple([FRAMES, VECTORS])), spaces.Dict(b=VECTORS, a=spaces.Tuple([spaces.Discrete(2)]))),
     ],
     ids=str,
 )
@@ -26,7 +28,9 @@ def test_it_trains_loads_and_acts(train_on, observations, actions):
     policy = ppo_mx.load(train_on(observations, actions))
     assert (policy.observation_space, policy.action_space) == (observations, actions)
     for batch in ([observations.sample() for _ in range(3)], batch_space(observations, 3).sample()):
-        assert [actions.contains(np.asarray(action)) for action in policy.act(batch)] == [True] * 3
+        assert [
+            actions.contains(action if actions.shape is None else np.asarray(action)) for action in policy.act(batch)
+        ] == [True] * 3
         assert policy.value(batch).shape == (3,)
 
 
@@ -34,12 +38,14 @@ def test_it_trains_loads_and_acts(train_on, observations, actions):
     ("arguments", "message"),
     [
         ({"actions": spaces.Box(-np.inf, np.inf, (1,))}, r"action space Box\(-inf"),
-        ({"actions": spaces.Tuple([spaces.Discrete(2)])}, "action space Tuple"),
-        ({"actions": spaces.Dict(a=spaces.Discrete(2))}, "action space Dict"),
+        ({"actions": spaces.Dict(a=spaces.Text(2))}, "action space Text.* of the part 'a'"),
         ({"actions": spaces.Box(-1, 1, (1,)), "epsilon": 0.1}, "epsilon is for discrete actions"),
         ({"observations": spaces.Text(5)}, "observation space Text"),
-        ({"observations": spaces.Dict(view=FRAMES)}, "nests a picture"),
-        ({"observations": spaces.Box(0, 255, (3, 20, 20), np.uint8)}, "20x20 are too small.*36x36"),
+        ({"observations": spaces.Dict(view=FRAMES, mission=spaces.Text(5))}, "--drop-observations mission"),
+        (
+            {"observations": spaces.Box(0, 255, (3, 20, 20), np.uint8), "conv_filters": (8, 8, 8)},
+            "20x20 are too.*36x36",
+        ),
         ({"observations": FRAMES, "baseline": "fitted"}, "not for pictures"),
         ({"network": "conv"}, "conv needs pictures"),
     ],
@@ -61,7 +67,7 @@ def test_channels_first_or_last_give_the_same_value():
 
 @pytest.mark.parametrize(("bounding", "expected"), [("clip", [2, 4, 5, 6]), ("tanh", [2, 4, 4.924234, 6])])
 def test_samples_map_to_the_bounds(bounding, expected):
-    codec = action_codec(spaces.Box(2, 6, (1,)), bounding)
+    codec = ActionCodec(spaces.Box(2, 6, (1,)), bounding)
     assert codec.decode(np.array([[-50], [0], [0.5], [50]])).ravel() == pytest.approx(expected)
 
 

@@ -6,10 +6,8 @@ import shutil
 import pytest
 
 import ppo_mx
-from experiments.cli import PPO_MX
-from experiments.presets import find_recipe
+from command import PPO_MX, PRETRAINED
 from helpers import run_process
-from ppo_mx.cli.commands.presets import PRETRAINED
 from ppo_mx.run_folder.folder import RunFolder
 
 # The least to score within 600 steps. Random play scores under 2 in a whole game of Breakout, and loses at Pong.
@@ -24,13 +22,10 @@ def test_it_plays_well_on_a_cpu_without_bfloat16(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", OPENING_SCORES)
-def test_it_is_the_end_of_the_unedited_preset(name):
-    preset = find_recipe(name).settled().config
-    run = RunFolder(PRETRAINED / name)
-    assert run.read_recipe().config.replace(workers=preset.workers) == preset
-    last = run.metrics.read()[-1]
-    assert ppo_mx.load(run.path).step == last["step"]
-    assert last["step"] == preset.total_steps or last["return_mean"] >= preset.target_return
+def test_it_is_the_end_of_its_run(name):
+    policy, last = ppo_mx.load(PRETRAINED / name), list(RunFolder(PRETRAINED / name).metrics.rows())[-1]
+    assert policy.step == last["step"]
+    assert last["step"] == policy.config.total_steps or last["return_mean"] >= policy.config.target_return
 
 
 @pytest.mark.parametrize("name", OPENING_SCORES)

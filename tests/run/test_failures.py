@@ -5,8 +5,8 @@ import pytest
 
 import ppo_mx
 from helpers import TINY_FLAGS, assert_same_run, is_gone, run_process, saved_steps, started, toy, wait_until
-from ppo_mx.backend.optimizers import Adam
-from ppo_mx.envs.episodes import EpisodeRunner
+from ppo_mx.backend.optimizers import Optimizer
+from ppo_mx.envs.local import LocalEnvs
 from ppo_mx.run_folder import archive
 
 FAULTY = ["train", "discrete", *TINY_FLAGS, "--env", toy("Faulty"), "--run-dir=run"]
@@ -45,7 +45,7 @@ def test_an_exploding_loss_keeps_finite_weights(train, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(EpisodeRunner, "step", 50), (Adam, "step", 6), (archive, "to_bytes", 3)],
+    [(LocalEnvs, "step", 25), (Optimizer, "step", 6), (archive, "to_bytes", 4)],
     ids=["rollout", "update", "save"],
 )
 def test_a_signal_leaves_a_checkpoint_as_good_as_any(cli, monkeypatch, tmp_path, number, owner, name, call):

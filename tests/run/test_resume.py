@@ -4,18 +4,15 @@ import shutil
 import pytest
 
 import ppo_mx
-from atari import AtariConfig
+from atari import AtariConfig, native
 from benchmarks.kills import disturb
-from helpers import TINY, assert_same_run, column, saved_steps, toy
+from helpers import TINY, assert_same_run, column, saved_steps, stop_at, toy
 from ppo_mx import Schedule
-from ppo_mx.envs import episodes
+from ppo_mx.envs import replay
+from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.folder import RunFolder
 
 STATEFUL = {"normalize_observations": True, "scale_rewards": True, "learning_rate": Schedule(0.01, 0)}
-
-
-def stop_at(step):
-    return [lambda iteration: iteration.step >= step and iteration.stop()]
 
 
 @pytest.mark.parametrize(
@@ -67,13 +64,21 @@ def test_an_env_that_does_not_repeat_itself_begins_afresh(cli, train):
 
 
 def test_a_long_episode_begins_afresh(cli, train, monkeypatch):
-    monkeypatch.setattr(episodes, "MAX_REPLAY_STEPS", 20)
+    monkeypatch.setattr(replay, "MAX_REPLAY_STEPS", 20)
     assert "too long to replay" in cli("resume", train(env=toy("Endless"), callbacks=stop_at(64))).err
 
 
-def test_the_native_back_end_keeps_all_but_its_games(cli):
-    config = AtariConfig(**TINY, frame_height=36, frame_width=36)
-    run = ppo_mx.train(config, "run", callbacks=stop_at(64))
-    assert "native vector env cannot be replayed" in cli("resume", run).err
-    (training,) = RunFolder(run).checkpoints.read_first_whole([128], ("training.safetensors",))
-    assert training["adam"]["count"] == 16
+@pytest.mark.parametrize("threads", [1, 3], ids=["one vector", "a vector for each game"])
+def test_native_atari_resumes_exactly_across_games_and_seeded_resets(cli, monkeypatch, tmp_path, threads):
+    monkeypatch.setattr(native, "REPLAYED_STEPS", 0)
+    monkeypatch.setattr(native, "FEWEST_STEPS_BETWEEN_SEEDS", 200)
+    small = {"frame_height": 36, "frame_width": 36, "hidden_sizes": 8, "conv_filters": (4, 4, 4), "minibatch_size": 96}
+    game = {"sticky_actions": 0.25, "fresh_start_on_life_loss": True, "normalize_pictures": True, "threads": threads}
+    config = AtariConfig(
+        **TINY | small | game | {"num_envs": 3, "horizon": 32, "total_steps": 1900, "optimizer": "soap"}
+    )
+    run = ppo_mx.train(config, "run", callbacks=stop_at(1500))
+    _, training = RunFolder(run).checkpoints.read_first_whole(saved_steps(run), (POLICY, TRAINING))
+    assert len({len(env["actions"]) for env in training["envs"]}) > 1
+    assert cli("resume", run).err.splitlines()[1].startswith("step ")  # It has no doubt to tell.
+    assert_same_run(run, ppo_mx.train(config, tmp_path / "calm"))

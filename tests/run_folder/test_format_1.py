@@ -34,4 +34,4 @@ def test_it_resumes_whole(cli, name):
     assert column(run, "loss")[2:] == pytest.approx(EXPECTED[name]["losses_after_resume"], rel=2e-3, abs=1e-4)
     assert column(run, "learning_rate") == pytest.approx([0.01, 0.0075, 0.005, 0.0025])
     (training,) = RunFolder(run).checkpoints.read_first_whole([256], ("training.safetensors",))
-    assert training["adam"]["count"] == 16
+    assert training["optimizer"]["count"] == 16

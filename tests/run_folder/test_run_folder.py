@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ppo_mx
-from experiments.cli import PPO_MX
+from command import PPO_MX
 from helpers import TINY_FLAGS, assert_same_run, run_process, saved_steps
 from ppo_mx.run_folder import archive
 from ppo_mx.run_folder.folder import RunFolder

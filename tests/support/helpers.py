@@ -2,31 +2,39 @@
 
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
+import pytest
 from gymnasium import spaces
 
-from experiments.cli import PPO_MX
+from command import PPO_MX
 from ppo_mx import Config
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.ppo import plan_envs
-from ppo_mx.algorithm.rollout import Batch, Decision
-from ppo_mx.config.experiment import Recipe
+from ppo_mx.algorithm.collector import Collector
+from ppo_mx.algorithm.loss_data import old_log_probs
+from ppo_mx.algorithm.ppo import PPO
+from ppo_mx.backend import open_backend
+from ppo_mx.config.experiment import Experiment
+from ppo_mx.config.schedules import scheduled_values
 from ppo_mx.envs.open import open_envs
 from ppo_mx.envs.spaces import Spaces
-from ppo_mx.parallel.hardware import child_environment
+from ppo_mx.parallel.children import child_environment
+from ppo_mx.parallel.hardware import cpu_flags
+from ppo_mx.parallel.ranks import ALONE
+from ppo_mx.run.trainer import plan_envs
 from ppo_mx.run_folder.folder import RunFolder
 
 ROOT = Path(__file__).parents[2]
 TINY = {"num_envs": 2, "horizon": 16, "epochs": 2, "minibatch_size": 16, "total_steps": 128, "eval_interval": 0}
 TINY_FLAGS = [f"--{name}={value}" for name, value in TINY.items()]
-SCHEDULED = {"epsilon": 0.0, "learning_rate": 1e-3, "clip_range": 0.2, "value_clip_range": 0.2}
 VECTORS = spaces.Box(-1, 1, (3,), np.float32)
 FRAMES = spaces.Box(0, 255, (4, 44, 44), np.uint8)
 TWO_ACTIONS = spaces.Discrete(2)
+needs_bfloat16 = pytest.mark.skipif("avx512bw" not in cpu_flags(), reason="bfloat16 needs AVX-512")
 
 
 def toy(name):
@@ -43,24 +51,49 @@ def new_agent(config, observations=VECTORS, actions=TWO_ACTIONS):
     return agent
 
 
-def random_batch(agent, size, epsilon=0.0):
-    """The agent's own decisions on random observations, with random advantages and targets."""
-    rng, codec = np.random.default_rng(0), agent.spaces.observations
-    observations = (rng.random((size, *codec.shape)) * (255 if codec.is_picture else 1)).astype(codec.dtype)
-    decision = agent.decide(observations, rng, epsilon, agent.config.epsilon_rule == "greedy")
-    return Batch(observations, *decision, *rng.normal(size=(2, size)))
+def random_batch(agent, size):
+    """The agent's own actions on random observations, with random advantages and targets."""
+    rng, codec, scheduled = np.random.default_rng(0), agent.spaces.observations, scheduled_values(agent.config, 0)
+    inputs = agent.blank_inputs(size) | codec.encode(codec.examples(size))
+    chosen = agent.act(inputs, rng, scheduled["epsilon"], agent.config.epsilon_rule == "greedy")
+    batch = agent.normalize(inputs) | {name: np.array(value) for name, value in scheduled.items()}
+    batch |= {"actions": chosen["actions"], "old_outputs": chosen["outputs"], "old_values": chosen["values"]}
+    batch |= dict(zip(["advantages", "value_targets", "rewards"], rng.normal(size=(3, size)), strict=True))
+    return batch | {"old_log_probs": old_log_probs(agent, batch)}
 
 
-def training_envs(config):
-    return open_envs(Recipe(config), plan_envs(config))
+def rows_of(batch, rows):
+    return {name: array[rows] if array.ndim else array for name, array in batch.items()}
 
 
-def always(action):
-    def decide(observations):
-        count = len(observations)
-        return Decision(np.full((count, 1), action), np.zeros((count, 2)), np.zeros(count))
+def learner(agent, bfloat16=False, ranks=ALONE):
+    """PPO with no envs."""
+    backend = open_backend(agent.model, agent.config.eager, bfloat16)
+    return PPO(agent, SimpleNamespace(indices=range(1)), backend, ranks)
 
-    return decide
+
+def update(ppo, batch, learning_rate=1e-3, rng=None):
+    valid = np.ones((len(batch["actions"]), 1), bool)
+    return ppo.update(batch, valid, learning_rate, rng or np.random.default_rng(0))
+
+
+@contextmanager
+def collecting(config):
+    """A started collector, and its agent."""
+    with closing(open_envs(Experiment(config), plan_envs(config))) as envs:
+        agent = Agent(config, envs.spaces)
+        agent.model.initialize(0)
+        collector = Collector(agent, envs, agent.backend)
+        collector.start()
+        yield collector, agent
+
+
+def collect(collector):
+    return collector.collect(np.random.default_rng(0), 0.0, 0)
+
+
+def stop_at(step):
+    return [lambda iteration: iteration.step >= step and iteration.stop()]
 
 
 def flatten(arrays):
@@ -72,7 +105,7 @@ def weights(run):
 
 
 def column(run, name, table="metrics"):
-    return [row[name] for row in getattr(RunFolder(run), table).read()]
+    return [row[name] for row in getattr(RunFolder(run), table).rows()]
 
 
 def saved_steps(run):

@@ -1,37 +1,41 @@
 """Run under mpiexec by test_mpi.py. An assertion that fails aborts the job."""
 
-import dataclasses
-
 import numpy as np
 from numpy.testing import assert_allclose
 
 import ppo_mx
-from helpers import SCHEDULED, flatten, new_agent, random_batch, tiny
+from helpers import flatten, learner, new_agent, random_batch, rows_of, tiny, update
 from ppo_mx.algorithm.baseline import FittedBaseline
-from ppo_mx.algorithm.learner import Learner
+from ppo_mx.algorithm.minibatches import minibatches
 from ppo_mx.algorithm.normalization import RunningMoments
-from ppo_mx.algorithm.ppo import Trainer
+from ppo_mx.backend.optimizers import merged
 from ppo_mx.parallel.ranks import ALONE, Ranks
+from ppo_mx.run.trainer import Trainer
 
 ranks = Ranks.of_mpi_job()
 
 
 def results(group, rows, **settings):
     agent = new_agent(tiny(epochs=3, num_minibatches=1, **settings))
-    batch = random_batch(agent, 20)
-    batch = type(batch)(*(array[rows] for array in dataclasses.astuple(batch)))
-    learner = Learner(agent.model, agent.config, ranks=group)
-    metrics = learner.update(batch, SCHEDULED, np.random.default_rng(0))
+    batch = rows_of(random_batch(agent, 20), rows)
+    ppo = learner(agent, ranks=group)
+    metrics = update(ppo, batch)
+    means = merged(group.gather(ppo.optimizer.state())).get("means", {"": np.zeros(1)})
     moments, baseline = RunningMoments((3,)), FittedBaseline(3, 1.0)
-    moments.update(batch.observations, group)
-    baseline.fit(batch.observations, np.arange(20)[rows], batch.value_targets, group)
-    arrays = flatten(agent.model.state()), flatten(learner.adam.state()["means"]), moments.variance
+    moments.update(batch["observations"], group)
+    baseline.fit(batch["observations"], np.arange(20)[rows], batch["value_targets"], group)
+    arrays = flatten(agent.model.state()), flatten(means), moments.variance
     return np.concatenate([*arrays, baseline.coefficients, list(metrics.values())])
 
 
 for boundary in (13, 19):
     own = slice(boundary) if ranks.is_leader else slice(boundary, 20)
-    for settings in ({}, {"standardize_advantages": "rollout"}, {"target_kl": 1e-7}):
+    for settings in (
+        {},
+        {"standardize_advantages": "rollout"},
+        {"target_kl": 1e-7},
+        {"optimizer": "mxnet.optimizer:Adamax"},
+    ):
         assert_allclose(results(ranks, own, **settings), results(ALONE, slice(20), **settings), atol=1e-5)
 
 
@@ -42,9 +46,8 @@ class Unshuffled:
 
 def after_two_minibatches(group, rows):
     agent = new_agent(tiny(epochs=2, num_minibatches=2))
-    batch = random_batch(agent, 20)
-    batch = type(batch)(*(array[rows] for array in dataclasses.astuple(batch)))
-    Learner(agent.model, agent.config, ranks=group).update(batch, SCHEDULED, Unshuffled())
+    batch = rows_of(random_batch(agent, 20), rows)
+    update(learner(agent, ranks=group), batch, rng=Unshuffled())
     return flatten(agent.model.state())
 
 
@@ -52,11 +55,17 @@ def after_two_minibatches(group, rows):
 own = (np.arange(20) % 10 < 7) == ranks.is_leader
 assert_allclose(after_two_minibatches(ranks, own), after_two_minibatches(ALONE, slice(20)), atol=1e-5)
 
+# Unequal shares never make a minibatch too large.
+valid = np.ones((5 if ranks.is_leader else 7, 1), bool)
+assert [
+    size for _, size in minibatches(valid, 1, tiny(epochs=1, minibatch_size=4), np.random.default_rng(0), ranks)
+] == [4] * 3
+
 iterate = Trainer.iterate
 
 
-def iterate_and_compare(trainer, check):
-    result = iterate(trainer, check)
+def iterate_and_compare(trainer):
+    result = iterate(trainer)
     assert len(set(ranks.gather(flatten(trainer.agent.model.state()).tobytes()))) == 1
     return result
 

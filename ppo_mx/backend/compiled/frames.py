@@ -1,4 +1,4 @@
-"""Writing observations into the memory, and in the layout, that the first layer reads."""
+"""Writing pictures into the memory, and in the layout, that the first layer reads."""
 
 import ctypes
 import math
@@ -13,42 +13,53 @@ from ppo_mx.errors import RunError
 
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 BFLOAT16_ONE = 0x3F80
+HALF_A_BFLOAT16_STEP = 0x8000
+CACHED_PIXELS = 100_000
 
 
 @dataclass(frozen=True)
 class Tiling:
     """Space-to-depth: each `size` x `size` tile of a picture becomes that many channels of one pixel."""
 
-    size: int = 1
+    source: str
+    size: int
+    centered: bool
+    """Whether each picture's mean is subtracted on the way."""
 
-    def shape(self, observation_shape: tuple[int, ...]) -> tuple[int, ...]:
-        if self.size == 1:
-            return observation_shape
-        channels, height, width = observation_shape
+    def shape(self, picture_shape: tuple[int, ...]) -> tuple[int, ...]:
+        channels, height, width = picture_shape
         return channels * self.size**2, height // self.size, width // self.size
 
     def allocate(self, shape: tuple[int, ...], context: Any) -> Buffer:
         return Buffer.zeros(shape, context)
 
-    def write(self, observations: np.ndarray, target: np.ndarray) -> None:
-        """Rearrange and convert to float32 in one pass."""
-        if self.size == 1:
-            target[...] = observations
-            return
+    def write(self, pictures: np.ndarray, rows: np.ndarray, target: np.ndarray) -> None:
+        """A few pictures at a time, which stay in the cache from one pass to the next."""
+        stride = math.ceil(CACHED_PIXELS / pictures[0].size)
+        for start in range(0, len(rows), stride):
+            some = pictures[rows[start : start + stride]]
+            self._write(some, target[start : start + len(some)])
+
+    def _center(self, pictures: np.ndarray, floats: np.ndarray) -> None:
+        flat = floats.reshape(len(floats), -1)
+        whole = flat if flat.size == pictures.size else pictures.reshape(len(pictures), -1).astype(np.float32)
+        flat -= (np.einsum("ij->i", whole) / whole.shape[1])[:, None]
+
+    def _write(self, pictures: np.ndarray, target: np.ndarray) -> None:
         size, (count, _, rows, columns) = self.size, target.shape
-        tiles = observations[:, :, : rows * size, : columns * size].reshape(count, -1, rows, size, columns, size)
+        tiles = pictures[:, :, : rows * size, : columns * size].reshape(count, -1, rows, size, columns, size)
         target.reshape(count, -1, size, size, rows, columns)[...] = tiles.transpose(0, 1, 3, 5, 2, 4)
+        if self.centered:
+            self._center(pictures, target)
 
 
 @dataclass(frozen=True)
 class BlockedTiling(Tiling):
-    """4x4 tiles of uint8 frames, written as bfloat16 in oneDNN's own layout.
+    """4x4 tiles of one-byte pixels, written as bfloat16 in oneDNN's own layout.
 
     That layout keeps 16 channels of a pixel side by side, and here those are one tile. From any other,
-    oneDNN would rearrange the frames twice for each minibatch. bfloat16 holds 0 to 255 exactly.
+    oneDNN would rearrange the frames twice for each minibatch. bfloat16 holds any byte exactly.
     """
-
-    size: int = 4
 
     def allocate(self, shape: tuple[int, ...], context: Any) -> Buffer:
         count, channels, rows, columns = shape
@@ -69,13 +80,13 @@ class BlockedTiling(Tiling):
             raise RunError("oneDNN lays out bfloat16 in an unknown way on this CPU. Use --precision float32.")
         return Buffer(host, context, device)
 
-    def write(self, observations: np.ndarray, target: np.ndarray) -> None:
-        count, _, rows, columns, _ = target.shape
+    def _write(self, pictures: np.ndarray, target: np.ndarray) -> None:
+        _, _, rows, columns, _ = target.shape
         # A tile's row is four bytes, so it moves as one word.
-        words = np.ascontiguousarray(observations[:, :, : rows * 4, : columns * 4]).view(np.uint32)
-        tiles = np.stack([words[:, :, line::4] for line in range(4)], axis=-1).view(np.uint8)
-        # bfloat16 is the upper half of float32. A few frames at a time stay in the cache.
-        stride = math.ceil(100_000 / tiles[0].size)
-        for start in range(0, count, stride):
-            floats = tiles[start : start + stride].astype(np.float32)
-            np.right_shift(floats.view(np.uint32), 16, out=target[start : start + stride], casting="unsafe")
+        words = np.ascontiguousarray(pictures[:, :, : rows * 4, : columns * 4]).view(np.uint32)
+        floats = np.stack([words[:, :, line::4] for line in range(4)], axis=-1).view(pictures.dtype).astype(np.float32)
+        bits = floats.view(np.uint32)
+        if self.centered:
+            self._center(pictures, floats)
+            bits += HALF_A_BFLOAT16_STEP
+        np.right_shift(bits, 16, out=target, casting="unsafe")  # bfloat16 is the upper half of float32.

@@ -1,23 +1,25 @@
-"""Running a traced graph through bound executors, whose arrays are allocated once.
+"""Running a graph through bound executors, whose arrays are allocated once.
 
 A hybridized call spends most of a small network's time in Python and in allocation.
 """
 
+import ctypes
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from ppo_mx.arrays import SEQUENCE_STARTS, Arrays
 from ppo_mx.backend.buffers import Buffer, FlatArrays
 from ppo_mx.backend.compiled.frames import Tiling
-from ppo_mx.backend.compiled.rewrites import OBSERVATIONS
 from ppo_mx.backend.engine import mx
+from ppo_mx.backend.memory import SEQUENCE_PLACES, SEQUENCE_ROWS, sequence_layout
 
-# Larger batches run in pieces of about this many input floats: as fast, in a fraction of the memory.
-PIECE_FLOATS = 4_000_000
-MAX_PIECE_ROWS = 4096
-DECOY = "decoy"
+DECOY = "decoy:"
+ROW_WEIGHTS = "row_weights:"
+"""Each row's weight in a sum. The rows that only fill an executor have 0."""
+LIBRARY, check = mx.base._LIB, mx.base.check_call
 
 
 def _unfused(symbol: Any) -> Any:
@@ -26,76 +28,109 @@ def _unfused(symbol: Any) -> Any:
     MXNet fuses the layers of a graph that needs no gradient. Fused layers keep a private copy
     of their weights, and would never see an update.
     """
-    return mx.sym.Group([mx.sym.make_loss(mx.sym.var(DECOY)), mx.sym.stop_gradient(symbol)])
+    return mx.sym.Group([mx.sym.make_loss(mx.sym.var(DECOY)), *map(mx.sym.stop_gradient, symbol)])
 
 
-def _capacity(rows: int) -> int:
-    """Round up to three significant bits, so that batches of any size share a few executors."""
-    unit = 1 << max(rows.bit_length() - 3, 0)
-    return math.ceil(rows / unit) * unit
+def _capacity(count: int, significant_bits: int) -> int:
+    """Round up, so that batches of any size share a few executors."""
+    unit = 1 << max(count.bit_length() - significant_bits, 0)
+    return math.ceil(count / unit) * unit
+
+
+class _Bound:
+    def __init__(self, executor: Any, inputs: dict[str, Buffer]) -> None:
+        self.executor = executor
+        self.inputs = inputs
+        self._outputs = [(output, output.shape, output.dtype) for output in executor.outputs[1:]]
+
+    def read_outputs(self) -> list[np.ndarray]:
+        arrays = [np.empty(shape, dtype) for _, shape, dtype in self._outputs]
+        for (output, _, _), array in zip(self._outputs, arrays, strict=True):
+            check(
+                LIBRARY.MXNDArraySyncCopyToCPU(
+                    output.handle, ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.size)
+                )
+            )
+        return arrays
 
 
 class Program:
-    """A graph bound to the weights. Given `gradients`, it also writes there those of its first output."""
+    """A graph bound to the weights. Given `gradients`, its first output is a loss, whose gradient goes there."""
 
     def __init__(
         self,
         symbol: Any,
         weights: Mapping[str, Any],
-        observation_shape: tuple[int, ...],
-        tiling: Tiling,
+        tilings: Mapping[str, Tiling],
         context: Any,
         gradients: FlatArrays | None = None,
+        sequence_length: int | None = None,
     ) -> None:
         self._symbol = symbol if gradients else _unfused(symbol)
-        self._names = self._symbol.list_arguments()
         self._weights = weights
-        self._input_shape = tiling.shape(observation_shape)
-        self._tiling = tiling
+        self._tilings = tilings
         self._context = context
         self._gradients = gradients
-        self._bound: dict[int, tuple[Any, dict[str, Buffer]]] = {}
-        fitting = max(PIECE_FLOATS // math.prod(observation_shape), 1)
-        self.piece_rows = min(1 << (fitting.bit_length() - 1), MAX_PIECE_ROWS)
+        self._sequence_length = sequence_length
+        self._bound: dict[tuple[int, int], _Bound] = {}
 
-    def _bind(self, capacity: int, rows: Mapping[str, np.ndarray], scalars: Mapping[str, float]) -> Any:
-        shapes = {name: (capacity, *array.shape[1:]) for name, array in rows.items() if name != OBSERVATIONS}
-        shapes |= dict.fromkeys(scalars, (1,))
-        inputs = {name: Buffer.zeros(shape, self._context) for name, shape in shapes.items() if name in self._names}
-        inputs[OBSERVATIONS] = self._tiling.allocate((capacity, *self._input_shape), self._context)
+    def _allocate(self, name: str, batch: Arrays, capacity: int, sequences: int) -> Buffer:
+        if tiling := self._tilings.get(name):
+            return tiling.allocate((capacity, *tiling.shape(batch[tiling.source].shape[1:])), self._context)
+        if name == SEQUENCE_ROWS:
+            return Buffer.zeros((self._sequence_length or 0, sequences), self._context)
+        return Buffer.zeros((capacity, *batch[name].shape[1:]) if name in batch else (capacity,), self._context)
+
+    def _bind(self, batch: Arrays, capacity: int, sequences: int) -> _Bound:
+        names = self._symbol.list_arguments()
+        fed = [name for name in names if name not in self._weights and name != DECOY]
+        # Executors that differ only in their sequences share the bulk of their memory.
+        sibling = next((bound for key, bound in self._bound.items() if key[0] == capacity), None)
+        shared = {name: buffer for name, buffer in sibling.inputs.items() if name in self._tilings} if sibling else {}
+        inputs = {name: shared.get(name) or self._allocate(name, batch, capacity, sequences) for name in fed}
         arrays = {**self._weights, **{name: buffer.device for name, buffer in inputs.items()}}
         if self._gradients:  # Only the weights get gradient arrays, so none is computed for the frames.
-            gradients = {name: part.device for name, part in self._gradients.parts.items()}
+            gradients = {name: part.device for name, part in self._gradients.parts.items() if name in names}
         else:
             arrays[DECOY], gradients = mx.nd.zeros(1, self._context), {DECOY: mx.nd.zeros(1, self._context)}
         executor = self._symbol.bind(
             self._context,
-            {name: arrays[name] for name in self._names},
+            {name: arrays[name] for name in names},
             args_grad=gradients,
-            grad_req={name: "write" if name in gradients else "null" for name in self._names},
+            grad_req={name: "write" if name in gradients else "null" for name in names},
+            shared_exec=sibling and sibling.executor,
         )
-        return executor, inputs
+        return _Bound(executor, inputs)
 
-    def run(self, rows: Mapping[str, np.ndarray], scalars: Mapping[str, float]) -> np.ndarray:
-        """The last output for at most `piece_rows` rows. Spare rows get a share of 0."""
-        count = len(rows[OBSERVATIONS])
-        capacity = _capacity(count)
-        if capacity not in self._bound:
-            self._bound[capacity] = self._bind(capacity, rows, scalars)
-        executor, inputs = self._bound[capacity]
-        for name, buffer in inputs.items():
-            if name in scalars:
-                buffer.host[0] = scalars[name]
+    def run(self, batch: Arrays, rows: np.ndarray, weight: float = 1.0) -> list[np.ndarray]:
+        """The outputs, but for the loss. They may have spare rows at the end."""
+        count, capacity, sequences, layout = len(rows), _capacity(len(rows), 3), 0, {}
+        if self._sequence_length:
+            starts = batch[SEQUENCE_STARTS][rows]
+            sequences = _capacity(int(starts.sum()), 3)
+            layout = sequence_layout(starts, self._sequence_length, sequences)
+        if (capacity, sequences) not in self._bound:
+            self._bound[capacity, sequences] = self._bind(batch, capacity, sequences)
+        bound = self._bound[capacity, sequences]
+        if count < capacity:  # Copies of a real row stay finite, where zeros or stale rows might not.
+            rows = np.concatenate([rows, np.full(capacity - count, rows[0])])
+        for name, buffer in bound.inputs.items():
+            host = buffer.host
+            if name in self._tilings:
+                self._tilings[name].write(batch[self._tilings[name].source], rows, host)
+            elif name in (SEQUENCE_ROWS, SEQUENCE_PLACES):
+                host[: len(layout[name])], host[len(layout[name]) :] = layout[name], 0
+            elif name == ROW_WEIGHTS:
+                host[:count], host[count:] = weight, 0
+            elif not (array := batch[name]).ndim:
+                host.fill(array)
+            elif array.dtype == np.float32:
+                array.take(rows, 0, host, "clip")  # "raise" would write through a copy.
             else:
-                if name == OBSERVATIONS:
-                    self._tiling.write(rows[name], buffer.host[:count])
-                else:
-                    buffer.host[:count] = rows[name]
-                # Copies of a real row stay finite, where zeros or stale rows might not.
-                buffer.host[count:] = 0 if name == "shares" else buffer.host[0]
+                host[...] = array[rows]
             buffer.upload()
         # Outside training mode, oneDNN operators rearrange the weights in place.
-        executor.forward(is_train=True)
+        check(LIBRARY.MXExecutorForward(bound.executor.handle, 1))
         if self._gradients:
-            executor.backward()
-        return executor.outputs[-1].asnumpy()
+            check(LIBRARY.MXExecutorBackwardEx(bound.executor.handle, 0, None, 1))
+        return bound.read_outputs()

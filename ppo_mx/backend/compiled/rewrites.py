@@ -1,13 +1,14 @@
 """Edits to a traced network that keep its function and make it faster."""
 
 import ast
-import copy
+from collections.abc import Collection
+from typing import Any
 
 from ppo_mx.backend.compiled.frames import Tiling
 from ppo_mx.backend.graph import Edge, Graph, Node, apply
+from ppo_mx.backend.memory import KEEP_FLOAT32
 
-OBSERVATIONS = "observations"
-WEIGHT_PREPARATIONS = {"Reshape", "transpose", "_mul_scalar", "amp_cast"}
+LAYERS = ("Convolution", "FullyConnected", "RNN")
 
 
 def _pair(node: Node, attribute: str, default: int) -> tuple[int, ...]:
@@ -23,13 +24,23 @@ def _scaling(node: Node) -> float | None:
     return None
 
 
-def _first_layers(graph: Graph, node: Node, scale: float = 1.0) -> list[tuple[Node, float]]:
-    """The nodes that first do more with `node` than scale it, each with the scale so far."""
-    found = []
-    for consumer in graph.consumers(node):
-        factor = _scaling(consumer)
-        found += [(consumer, scale)] if factor is None else _first_layers(graph, consumer, scale * factor)
-    return found
+def _centers(node: Node) -> bool:
+    """Whether it subtracts each picture's mean."""
+    if node.op != "broadcast_sub":
+        return False
+    mean = node.inputs[1][0]
+    options = {name: mean.attrs.get(name) for name in ("axis", "keepdims", "exclude")}
+    over_picture = options == {"axis": "(1, 2, 3)", "keepdims": "True", "exclude": None}
+    return mean.op == "mean" and over_picture and mean.inputs[0] == node.inputs[0]
+
+
+def _tiling_of(layer: Node) -> tuple[Tiling, float] | None:
+    """For a convolution that reads a variable which has at most been scaled and centred. Also the scale."""
+    node, scale, centered = layer.inputs[0][0], 1.0, False
+    while _centers(node) or _scaling(node) is not None:
+        scale, centered = scale * (1.0 if _centers(node) else _scaling(node) or 0.0), centered or _centers(node)
+        node = node.inputs[0][0]
+    return (Tiling(node.name, _tile_size(layer), centered), scale) if node.op == "null" else None
 
 
 def _tile_size(node: Node) -> int:
@@ -41,37 +52,36 @@ def _tile_size(node: Node) -> int:
     return stride[0] if plain and stride[0] == stride[1] and not any(k % stride[0] for k in kernel) else 1
 
 
-def tile_first_convolution(graph: Graph) -> Tiling:
-    """Turn a strided first convolution into a stride-1 one over tiles, and fold the input's scale into it.
+def tile_first_convolutions(graph: Graph, inputs: Collection[str]) -> dict[str, Tiling]:
+    """Turn each strided first convolution into a stride-1 one over tiles, which are a new variable.
 
     oneDNN vectorises over 16 channels, so it is slow on 4 channels and fast on the 64 of a tiled stack.
-    Scaling the kernel saves a pass over the frames. The stored weights keep their shape.
+    The input's scale moves into the kernel, which saves a pass over the frames. Stored weights keep their shape.
     """
-    source = next((node for node in graph.nodes() if node.name == OBSERVATIONS), None)
-    layers = _first_layers(graph, source) if source else []
-    sizes = {_tile_size(layer) for layer, _ in layers}
-    if source is None or len(sizes) != 1 or sizes == {1}:
-        return Tiling()
-    size = sizes.pop()
-    for layer, scale in layers:
-        rows, columns = (extent // size for extent in _pair(layer, "kernel", 1))
-        kernel = apply("Reshape", layer.inputs[1], shape=(0, 0, rows, size, columns, size))
+    variables: dict[Tiling, Node] = {}
+    for layer in graph.nodes():
+        found = _tiling_of(layer) if _tile_size(layer) > 1 else None
+        if found is None or found[0].source not in inputs:
+            continue
+        tiling, scale = found
+        rows, columns = (extent // tiling.size for extent in _pair(layer, "kernel", 1))
+        kernel = apply("Reshape", layer.inputs[1], shape=(0, 0, rows, tiling.size, columns, tiling.size))
         kernel = apply("transpose", kernel, axes=(0, 1, 3, 5, 2, 4))
         kernel = apply("Reshape", kernel, shape=(0, -1, rows, columns))
-        layer.inputs[:2] = [(source, 0), apply("_mul_scalar", kernel, scalar=scale)]
+        tiles = variables.setdefault(tiling, Node("null", f"tiles:{len(variables)}"))
+        layer.inputs[:2] = [(tiles, 0), apply("_mul_scalar", kernel, scalar=scale)]
         layer.attrs.update(kernel=str((rows, columns)), stride="(1, 1)")
-    return Tiling(size)
+    return {node.name: tiling for tiling, node in variables.items()}
 
 
-def use_bfloat16(graph: Graph, bfloat16_input: bool = False) -> None:
+def use_bfloat16(graph: Graph, narrow_inputs: Collection[str]) -> None:
     """Compute every convolution and dense layer but the heads in bfloat16. Weights stay float32."""
     nodes = graph.nodes()
-    layers = {node for node in nodes if node.op in ("Convolution", "FullyConnected")}
     feeding_a_layer: set[Node] = set()
     for node in reversed(nodes):
-        if node in layers or node in feeding_a_layer:
+        if node.op in LAYERS or node in feeding_a_layer:
             feeding_a_layer.update(source for source, _ in node.inputs)
-    narrow = {node for node in nodes if bfloat16_input and node.name == OBSERVATIONS}
+    narrow = {node for node in nodes if node.name in narrow_inputs}
 
     def converted(edge: Edge, to_narrow: bool) -> Edge:
         if (edge[0] in narrow) == to_narrow:
@@ -80,27 +90,21 @@ def use_bfloat16(graph: Graph, bfloat16_input: bool = False) -> None:
 
     for node in nodes:
         is_relu = node.op == "Activation" and node.attrs["act_type"] == "relu"
-        stays_narrow = is_relu and node.inputs[0][0] in narrow
-        if stays_narrow or (node in layers and node in feeding_a_layer):
+        is_inner_layer = node.op in LAYERS and node.op != "RNN" and node in feeding_a_layer
+        if (is_relu and node.inputs[0][0] in narrow) or (is_inner_layer and KEEP_FLOAT32 not in node.attrs):
             narrow.add(node)
         node.inputs = [converted(edge, node in narrow) for edge in node.inputs]
     graph.outputs = [converted(edge, False) for edge in graph.outputs]
 
 
-def split_off_weight_casts(graph: Graph) -> tuple[list[str], Graph]:
-    """Replace each cast of a weight by a variable. Return their names, and a graph that computes them.
+def split_off_weight_casts(graph: Graph, weights: Collection[str]) -> tuple[list[str], Any]:
+    """Replace each cast of a weight by a variable. Return their names, and a Symbol that computes them.
 
     On a few frames, casting the weights takes a third of the time, and they stay the same through a rollout.
     """
-    fixed: set[Node] = set()
-    for node in graph.nodes():
-        is_weight = node.op == "null" and node.name != OBSERVATIONS
-        if is_weight or (node.op in WEIGHT_PREPARATIONS and node.inputs[0][0] in fixed):
-            fixed.add(node)
-    casts = [node for node in graph.nodes() if node in fixed and node.op == "amp_cast"]
-    variables = {node: Node("null", f"cast_weight_{number}") for number, node in enumerate(casts)}
-    for node in graph.nodes():
-        node.inputs = [(variables.get(source, source), output) for source, output in node.inputs]
-    preparation = copy.copy(graph)
-    preparation.outputs = [(node, 0) for node in casts]
-    return [variable.name for variable in variables.values()], preparation
+    varying = graph.dependents(node for name, node in graph.variables().items() if name not in weights)
+    casts = [(node, 0) for node in graph.nodes() if node.op == "amp_cast" and node not in varying]
+    preparation = graph.symbol(casts)
+    variables = {cast: (Node("null", f"cast:{number}"), 0) for number, cast in enumerate(casts)}
+    graph.substitute(variables)
+    return [node.name for node, _ in variables.values()], preparation

@@ -3,13 +3,10 @@
 import json
 from dataclasses import dataclass
 
-from threadpoolctl import threadpool_limits
-
 from ppo_mx.cli.flags import parse_options
-from ppo_mx.cli.playing import PlayOptions
-from ppo_mx.run.evaluation import evaluate
-from ppo_mx.run.resources import choose_threads
-from ppo_mx.seeds import Stream
+from ppo_mx.cli.policy_options import PlayOptions
+from ppo_mx.cli.presets import Presets
+from ppo_mx.messages import printing_to_stderr
 
 
 @dataclass(frozen=True)
@@ -20,24 +17,15 @@ class Options(PlayOptions):
     """Print one JSON object."""
 
 
-def main(arguments: list[str]) -> None:
+def main(arguments: list[str], presets: Presets) -> None:
     options = parse_options(Options, "evaluate", arguments)
-    saved = options.load()
-    config = saved.recipe.config
-    with threadpool_limits({"openmp": choose_threads(config, saved.agent.spaces.observations)}):
-        evaluation = evaluate(saved.agent, saved.recipe, Stream.FINAL_EVALUATION)
+    changes = options.changes()
+    with printing_to_stderr():
+        score = options.load().evaluate(**changes)
     if options.json:
-        played = {"step": saved.step, "seed": config.seed, "deterministic": config.eval_deterministic}
-        print(
-            json.dumps(
-                {
-                    **evaluation.summary(),
-                    **played,
-                    "returns": evaluation.returns,
-                    "lengths": evaluation.lengths,
-                }
-            )
-        )
+        print(json.dumps(score))
     else:
-        actions = "deterministic" if config.eval_deterministic else "sampled"
-        print(f"Step {saved.step:,}, {actions} actions: {evaluation}")
+        from ppo_mx.run.evaluation import describe_score
+
+        actions = "deterministic" if score["deterministic"] else "sampled"
+        print(f"Step {score['step']:,}, {actions} actions: {describe_score(score)}")

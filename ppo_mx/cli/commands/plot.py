@@ -6,9 +6,10 @@ from typing import Literal
 
 from tyro.conf import Positional
 
-from ppo_mx.analysis.curves import find_runs, group_seeds
+from ppo_mx.analysis.runs import find_runs, group_seeds
 from ppo_mx.cli.flags import parse_options
 from ppo_mx.cli.outputs import output_file
+from ppo_mx.cli.presets import Presets
 from ppo_mx.extras import require_extra
 
 
@@ -26,7 +27,7 @@ class Options:
     """The horizontal axis."""
 
 
-def main(arguments: list[str]) -> None:
+def main(arguments: list[str], presets: Presets) -> None:
     options = parse_options(Options, "plot", arguments)
     require_extra("plot", "plot")
     groups = group_seeds(find_runs(options.runs))

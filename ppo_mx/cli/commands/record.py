@@ -5,8 +5,10 @@ from pathlib import Path
 
 from ppo_mx.cli.flags import Number, parse_options
 from ppo_mx.cli.outputs import output_file
-from ppo_mx.cli.playing import PlayOptions
+from ppo_mx.cli.policy_options import PlayOptions
+from ppo_mx.cli.presets import Presets
 from ppo_mx.extras import require_extra
+from ppo_mx.messages import printing_to_stderr
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,11 +21,11 @@ class Options(PlayOptions):
     """How many to play."""
 
 
-def main(arguments: list[str]) -> None:
+def main(arguments: list[str], presets: Presets) -> None:
     options = parse_options(Options, "record", arguments)
     require_extra("video", "record")
     from ppo_mx.cli.video import film
 
-    with output_file(options.output, (".mp4", ".gif")) as draft:
+    with output_file(options.output, (".mp4", ".gif")) as draft, printing_to_stderr():
         saved = options.load()
-        film(saved, saved.recipe.config.eval_episodes, draft)
+        film(saved, saved.experiment(**options.changes()), draft)

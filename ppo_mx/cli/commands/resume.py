@@ -8,6 +8,8 @@ from tyro.conf import Positional
 
 import ppo_mx
 from ppo_mx.cli.flags import Number, parse_options
+from ppo_mx.cli.presets import Presets
+from ppo_mx.messages import printing_to_stderr
 from ppo_mx.parallel.ranks import speaks_for_job
 
 
@@ -23,10 +25,14 @@ class Options:
     """A new number of MPI processes."""
     threads: Number = None
     """A new number of threads for each."""
+    current_code: bool = False
+    """Go on with your files as they are now. The run keeps its earlier copies."""
 
 
-def main(arguments: list[str]) -> None:
+def main(arguments: list[str], presets: Presets) -> None:
     changes: dict[str, Any] = dict(vars(parse_options(Options, "resume", arguments)))
-    run_dir = ppo_mx.resume(changes.pop("run"), **changes)
+    changes["code"] = "current" if changes.pop("current_code") else "saved"
+    with printing_to_stderr():
+        run_dir = ppo_mx.resume(changes.pop("run"), **changes)
     if speaks_for_job():
         print(run_dir)

@@ -1,27 +1,24 @@
 """ppo-mx sweep"""
 
-import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
 from tyro.conf import UseAppendAction, arg
 
-from experiments.presets import find_recipe
-from ppo_mx.cli.flags import parse_with_settings, separate_flags, split_preset
-from ppo_mx.cli.grid import Trial, default_sweep_dir, plan_trials, read_grid, read_seeds
+from ppo_mx.cli.flags import split_preset
+from ppo_mx.cli.grid import default_folder, plan_trials, read_grid, read_seeds
 from ppo_mx.cli.outputs import output_file
-from ppo_mx.cli.trials import run_trials
+from ppo_mx.cli.presets import Presets, StartOptions
+from ppo_mx.cli.trials import Trial, holding, job_count, run_trials
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.extras import require_extra
-from ppo_mx.messages import say
-from ppo_mx.parallel.hardware import core_count
-from ppo_mx.run.job import probe_spaces
+from ppo_mx.messages import printing_to_stderr, say
 from ppo_mx.run_folder.folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(StartOptions):
     """Train seeds by a grid of settings, then compare them. Run it again to go on. Every setting is a flag too."""
 
     seeds: Annotated[tuple[str, ...], arg(metavar="SEED")] = ("1-3",)
@@ -34,49 +31,39 @@ class Options:
     """Runs at a time. By default one for each core."""
 
 
-def main(arguments: list[str]) -> None:
+def main(arguments: list[str], presets: Presets) -> None:
     preset, flags = split_preset("sweep", arguments)
-    recipe = find_recipe(preset)
-    options, config = parse_with_settings(Options, recipe.config, "sweep PRESET_OR_FILE.py", flags)
+    options, experiment = presets.parse(Options, "sweep", preset, flags)
     require_extra("plot", "sweep")
-    if config.seed != recipe.config.seed:
+    if any(flag.partition("=")[0] == "--seed" for flag in flags):
         raise InputError("A sweep takes --seeds, not --seed.")
-    if options.jobs is not None and options.jobs < 1:
-        raise InputError("--jobs must be at least 1.")
-    recipe = dataclasses.replace(recipe, config=config)
-    folder = (options.sweep_dir or default_sweep_dir(preset, recipe)).expanduser()
-    trials = plan_trials(recipe, read_seeds(options.seeds), read_grid(options.grid, config), folder)
-    for trial in {trial.label: trial for trial in trials}.values():
-        probe_spaces(trial.recipe)
+    seeds, grid = read_seeds(options.seeds), read_grid(options.grid, experiment.config)
+    with printing_to_stderr():
+        folder = (options.sweep_dir or default_folder("sweep", preset, experiment)).expanduser()
+        trials = plan_trials(experiment, seeds, grid, folder)
+    jobs = job_count(options.jobs, [trial.experiment.config for trial in trials])
     for trial in trials:
-        trial.refuse_other_run()
+        trial.refuse_other_run("--sweep-dir")
 
-    with RunFolder(folder).lock():
+    with holding(folder):
         unfinished = [trial for trial in trials if trial.score() is None]
         say(f"Sweeping in {folder}: {len(trials) - len(unfinished)} of {len(trials)} runs are finished.")
-        cores_each = max((trial.recipe.config.workers or 1) * (trial.recipe.config.threads or 1) for trial in trials)
-        jobs = options.jobs or max(core_count() // cores_each, 1)
-        try:
-            run_trials(unfinished, [preset, *separate_flags(Options, flags)[1]], jobs)
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt("Interrupted. Run the same command again to go on.") from None
+        run_trials(iter(unfinished), jobs)
         _report(trials, folder)
     if failed := sum(trial.score() is None for trial in trials):
         raise RunError(f"{failed} of {len(trials)} runs failed. Their logs are in {folder}.")
 
 
 def _report(trials: list[Trial], folder: Path) -> None:
-    from ppo_mx.analysis import figure, scores
+    from ppo_mx.analysis import figure, formats, scores
 
-    results: dict[str, list[float]] = {trial.label: [] for trial in trials}
-    groups: dict[str, list[RunFolder]] = {}
+    groups: dict[str, list[RunFolder]] = {trial.label: [] for trial in trials}
     for trial in trials:
-        if (score := trial.score()) is not None:
-            results[trial.label].append(score)
-            groups.setdefault(trial.label, []).append(trial.folder)
-    print(scores.as_text(results))
+        if trial.score() is not None:
+            groups[trial.label].append(trial.folder)
+    print(formats.as_text(scores.sweep_table(groups)))
     with output_file(folder / "scores.csv", (".csv",)) as draft:
-        scores.write_csv(results, draft)
+        draft.write_text(formats.as_csv(scores.sweep_numbers(groups)) + "\n", encoding="utf-8")
     try:
         with output_file(folder / "curves.png", (".png",)) as draft:
             figure.plot(groups, "return_mean", "steps", draft)

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import Positional, UseAppendAction, arg
 
 from ppo_mx.cli.flags import Number, split_assignment
 from ppo_mx.errors import InputError
-from ppo_mx.run.saved import SavedAgent, load_agent
+
+if TYPE_CHECKING:
+    from ppo_mx.run.saved import SavedAgent
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,15 @@ class PlayOptions(PolicyOptions):
     """Cut an episode here. By default the run's eval_max_steps."""
     set: Annotated[UseAppendAction[tuple[str, ...]], arg(metavar="NAME=VALUE")] = ()
     """Change a setting for this command only, as in sticky_actions=0.25. May be repeated."""
+    current_code: bool = False
+    """Use your files as they are now, and not the run's copies."""
 
-    def load(self) -> SavedAgent:
+    def load(self) -> "SavedAgent":
+        from ppo_mx.run.saved import load_agent
+
+        return load_agent(self.run, self.checkpoint, self.current_code)
+
+    def changes(self) -> dict[str, Any]:
         if self.deterministic and self.sampled:
             raise InputError("Choose one of --deterministic and --sampled.")
         deterministic = self.deterministic if self.deterministic or self.sampled else None
@@ -45,4 +54,4 @@ class PlayOptions(PolicyOptions):
             "eval_max_steps": self.max_steps,
         }
         settings = dict(split_assignment(text, "--set") for text in self.set)
-        return load_agent(self.run, self.checkpoint, **settings | {k: v for k, v in chosen.items() if v is not None})
+        return settings | {name: value for name, value in chosen.items() if value is not None}

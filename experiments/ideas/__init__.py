@@ -1,0 +1,1 @@
+"""Research ideas, each in one hyperparameter module: ppo-mx train experiments/ideas/dual_clip.py"""

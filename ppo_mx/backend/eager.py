@@ -1,0 +1,61 @@
+"""Plain Gluon autograd on NDArrays. It is the reference for the compiled path."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ppo_mx.arrays import SEQUENCE_STARTS, Arrays
+from ppo_mx.backend.buffers import FlatArrays
+from ppo_mx.backend.engine import mx
+from ppo_mx.backend.interface import Gradient, Loss
+from ppo_mx.backend.memory import sequence_layout
+from ppo_mx.backend.model import Model
+
+
+def to_tensors(arrays: Arrays, count: int, context: Any = None) -> dict[str, Any]:
+    whole = {name: np.full(count, array) if array.ndim == 0 else array for name, array in arrays.items()}
+    return {name: mx.nd.array(array, context, np.float32) for name, array in whole.items()}
+
+
+class Eager:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._version = -1
+        model.block.hybridize(False)
+
+    def _load_weights(self) -> None:
+        """Gluon gets copies, since oneDNN may rearrange a weight in place."""
+        model = self._model
+        if self._version != model.version:
+            for name, parameter in model.parameters.items():
+                parameter._data = None
+                parameter.shape = model.weights[name].host.shape
+                parameter.grad_req = "write" if name in model.trained.shapes else "null"
+                parameter._deferred_init = ()
+                parameter._init_impl(mx.nd.array(model.weights[name].host), [model.context])
+            self._version = model.version
+
+    def outputs(self, inputs: Arrays, names: Sequence[str]) -> Arrays:
+        self._load_weights()
+        with mx.autograd.train_mode():
+            outputs = self._model.call(mx.nd, to_tensors(inputs, 0, self._model.context))
+        return {name: outputs[name].asnumpy() for name in names}
+
+    def gradient(self, loss: Loss, gradients: FlatArrays, sequence_length: int | None) -> Gradient:
+        model = self._model
+
+        def compute(batch: Arrays, rows: np.ndarray, weight: float) -> dict[str, float]:
+            self._load_weights()
+            arrays = {name: array[rows] if array.ndim else array for name, array in batch.items()}
+            if sequence_length:
+                arrays |= sequence_layout(arrays[SEQUENCE_STARTS], sequence_length, arrays[SEQUENCE_STARTS].sum())
+            inputs = to_tensors(arrays, len(rows), model.context)
+            with mx.autograd.record():
+                terms = loss(mx.nd, model.call(mx.nd, inputs, sequence_length), inputs)
+                sums = {name: term.sum() * weight for name, term in terms.items()}
+            next(iter(sums.values())).backward()
+            gradients.restore({name: model.parameters[name].grad().asnumpy() for name in gradients.shapes})
+            return {name: float(total.asscalar()) for name, total in sums.items()}
+
+        return compute

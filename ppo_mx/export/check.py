@@ -1,0 +1,63 @@
+"""Running an exported file against its agent. MXNet's exporter gets some operators wrong, and reports success."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from ppo_mx.algorithm.agent import Agent
+from ppo_mx.arrays import MASKS, STATES, Arrays, take
+from ppo_mx.errors import InputError
+from ppo_mx.export.model import box_of
+from ppo_mx.run.checks import example_inputs
+
+BATCH_SIZES, STEPS_WITH_MEMORY = (1, 5), 12
+
+
+def model_inputs(agent: Agent, inputs: Arrays) -> Arrays:
+    """An agent's inputs as the exported model takes them."""
+    feeds = dict(inputs)
+    for name in agent.spaces.observations.shapes:
+        if box := box_of(agent.spaces.observations, name):
+            arranged = inputs[name].reshape(-1, *(box.space.shape[axis] for axis in box.axes))
+            feeds[name] = np.ascontiguousarray(arranged.transpose(0, *np.argsort(box.axes) + 1))
+    return feeds
+
+
+def _expected(agent: Agent, inputs: Arrays, rng: np.random.Generator) -> Arrays:
+    choice, distribution = agent.act(inputs, rng, greedy=True), agent.distribution
+    tables = np.split(choice["outputs"], [distribution.logit_count, distribution.network_outputs], axis=1)
+    expected = {name: table for name, table in zip(("logits", "means", "log_stds"), tables, strict=True) if table.size}
+    expected["values"] = agent.values(inputs, np.zeros(len(choice["values"]))) * agent.reward_scale
+    return expected | ({f"next_{STATES}": choice[STATES]} if agent.has_memory else {})
+
+
+def check_export(path: Path, agent: Agent) -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    options, rng, examples = onnxruntime.SessionOptions(), np.random.default_rng(0), example_inputs(agent, 16)
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    for size in BATCH_SIZES:
+        states: Arrays = {}
+        for _ in range(STEPS_WITH_MEMORY if agent.has_memory else 2):
+            inputs = take(examples, rng.permutation(16)[:size]) | states
+            if MASKS in inputs:
+                inputs[MASKS] = rng.random(inputs[MASKS].shape) < 0.8
+                inputs[MASKS][:, [begin for begin, _ in agent.distribution.spans]] = True
+            expected = _expected(agent, inputs, rng)
+            try:
+                if not states:
+                    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+                given = dict(zip(expected, session.run(list(expected), model_inputs(agent, inputs)), strict=True))
+            except Exception as error:  # onnxruntime's have no common class.
+                raise InputError(
+                    f"MXNet's exporter gave a file that does not run, so it is not kept: {error}"
+                ) from None
+            for name, wanted in expected.items():
+                tolerance = 1e-3 * np.abs(wanted[wanted > -1e8]).max(initial=0) + 1e-6
+                if given[name].shape != wanted.shape or not np.allclose(given[name], wanted, 1e-3, tolerance):
+                    raise InputError(
+                        f"MXNet's exporter mistranslates this network: its {name} differ. No file is kept."
+                    )
+            states = {STATES: given[f"next_{STATES}"]} if agent.has_memory else {}

@@ -1,0 +1,16 @@
+"""ppo-mx with the tests' own presets."""
+
+import sys
+from pathlib import Path
+
+from ppo_mx.cli import program
+from ppo_mx.cli.presets import Presets
+
+PRETRAINED = Path(__file__).parents[2] / "experiments/pretrained"
+PRESETS = Presets("frozen_presets", PRETRAINED)
+SHIPPED = Presets("experiments.hyperparams", PRETRAINED)
+PPO_MX = [sys.executable, "-c", "import command; command.main()"]
+
+
+def main(arguments=None):
+    program.main(sys.argv[1:] if arguments is None else arguments, PRESETS)

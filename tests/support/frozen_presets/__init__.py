@@ -1,0 +1,1 @@
+"""The tests' own presets, so that editing a shipped one fails no test."""

@@ -1,6 +1,7 @@
 """The real emulator."""
 
 import json
+import os
 from contextlib import closing
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 import ppo_mx
 from atari import AtariConfig, make_env
 from atari.games import find_game
-from helpers import TINY_FLAGS, collect, collecting, column
+from atari.signals import learner_signals
+from command import PPO_MX
+from helpers import TINY_FLAGS, collect, collecting, column, run_process
 
 
 @pytest.mark.parametrize(
@@ -109,3 +112,26 @@ def test_a_policy_that_never_fires_ends_at_the_cap(cli):
     cli("train", "atari", *TINY_FLAGS, "--total-steps=32", "--run-dir=run")
     result = json.loads(cli("evaluate", "run", "--json", "--episodes=2", "--set", "max_frames=80").out)
     assert (result["capped"], result["lengths"], result["deterministic"]) == (2, [20, 20], False)
+
+
+def test_the_full_action_space_modes_and_difficulties():
+    for backend in ("native", "wrappers"):
+        with collecting(AtariConfig(num_envs=1, full_action_space=True, backend=backend)) as (collector, _):
+            assert collector.envs.spaces.actions.sizes == [18]
+    paddles = [make_env(AtariConfig(noop_max=0, difficulty=level)).reset(seed=0)[0][-1, 75:78].sum() for level in (0, 1)]
+    assert paddles[0] > paddles[1]
+    screens = [make_env(AtariConfig(env="Freeway", noop_max=0, mode=mode)).reset(seed=0)[0] for mode in (0, 3)]
+    assert not np.array_equal(*screens)
+
+
+def test_root_rewards():
+    assert learner_signals(np.array([-4, 0, 9]), False, False, False, True)["learner_reward"].tolist() == [-2, 0, 3]
+
+
+def test_a_native_score_does_not_depend_on_the_cores_or_the_threads(cli):
+    cli("train", "atari", *TINY_FLAGS, "--total-steps=32", "--run-dir=run", "--sticky-actions=0.25")
+    score = ppo_mx.evaluate("run", episodes=6, max_steps=300)
+    command = [*PPO_MX, "evaluate", "run", "--episodes=6", "--max-steps=300", "--set", "threads=2", "--json"]
+    alone = run_process("taskset", "--cpu-list", min(os.sched_getaffinity(0)), *command)
+    assert json.loads(alone.stdout)["lengths"] == score["lengths"]
+    assert len(set(score["lengths"])) > 2

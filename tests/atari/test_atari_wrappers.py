@@ -49,6 +49,8 @@ def collect(steps, *games, **settings):
         env_factory=lambda config: wrap(unmade.pop(0), config), num_envs=len(games), **PLAIN | settings
     )
     with helpers.collecting(config.replace(horizon=steps, network="mlp")) as (collector, _):
+        act = collector.act
+        collector.act = lambda *given: act(*given) | {"actions": np.zeros((len(games), 1))}
         return helpers.collect(collector)
 
 

@@ -8,6 +8,8 @@ from helpers import ROOT, TINY_FLAGS, run_process, saved_steps, started
 from ppo_mx import extras
 from ppo_mx.cli.program import COMMANDS
 
+LONG_GRID = ("epochs", "horizon", "num-envs")
+
 
 @pytest.mark.parametrize(
     ("command", "message"),
@@ -32,6 +34,18 @@ from ppo_mx.cli.program import COMMANDS
         ("train atari --env combat", "two players"),
         ("train atari --frame-stack 0", "--frame-stack"),
         ("train atari --crop 50,50,0,0", "leaves nothing"),
+        ("train atari --frame-stack 1e9", "frame_stack of 256"),
+        ("train atari --mode 99", "no mode 99"),
+        ("train cartpole --threads 100000", "the limit is 256"),
+        ("train cartpole --hidden-sizes 65000,65000,65000", "weights needs about"),
+        ("train cartpole --num-envs 200000", "the limit is 65,536"),
+        ("train cartpole --workers 6 --num-envs 2", "cannot share 2 envs"),
+        ("train cartpole --learning-rate 1e300", "to fit in float32"),
+        ("train cartpole --env ./my_env.py:Foo-v0", "--env my_env:Foo-v0"),
+        ("train cartpole --n-steps 5", "called --horizon"),
+        ("sweep cartpole --seeds 1-1000000000", "takes up to 10,000"),
+        ("sweep cartpole" + "".join(f" --grid {name} {' '.join(map(str, range(1, 101)))}" for name in LONG_GRID), "up to 10,000"),
+        ("report gone", "does not exist"),
         ("resume gone", "gone is not a run folder"),
         ("evaluate .", "no config.json"),
         ("record gone --output a.mp4", "does not exist"),
@@ -62,6 +76,7 @@ def test_wrong_input_is_refused_before_any_work(cli, tmp_path, monkeypatch, comm
         ("export run --output a.onnx", "onnx"),
         ("plot run --output a.png", "plot"),
         ("sweep cartpole", "plot"),
+        ("tune cartpole", "tune"),
     ],
 )
 def test_a_missing_extra_is_named(cli, tmp_path, monkeypatch, command, extra):

@@ -1,6 +1,9 @@
 import csv
+import signal
 
-from helpers import TINY_FLAGS, column, is_gone, saved_steps, started, wait_until
+import pytest
+
+from helpers import TINY_FLAGS, column, is_gone, saved_steps, started, toy, wait_until
 from ppo_mx.cli.grid import read_seeds
 
 
@@ -32,3 +35,20 @@ def test_an_interrupted_sweep_skips_and_resumes(cli):
     assert "1 of 2 runs are finished" in outcome.err
     assert "Resuming seed=2" in outcome.err
     assert (outcome.status, saved_steps("sweep/seed=2")[-1]) == (0, 6400)
+
+
+def test_booleans_are_two_points_and_the_table_tells_of_cut_episodes(cli):
+    flags = ["--env", toy("Endless"), "--eval-max-steps=3", "--seeds=1", "--grid", "scale-rewards", "true", "false"]
+    outcome = cli("sweep", "cartpole", *TINY_FLAGS, *flags, "--eval-episodes=2")
+    assert (outcome.status, outcome.out.count("2 of 2 episodes")) == (0, 2)
+    assert "have no return_mean" in outcome.err
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGHUP])
+def test_no_trial_outlives_its_sweep(number):
+    with started("sweep", "cartpole", *TINY_FLAGS, "--total-steps=1e9", "--env-workers=1", "--seeds=1", "--sweep-dir=sweep") as process:
+        wait_until(lambda: column("sweep/seed=1", "step"))
+        family = process.children(recursive=True)
+        process.send_signal(number)
+        wait_until(lambda: all(map(is_gone, family)))
+    assert len(family) == 2

@@ -1,13 +1,15 @@
 """The shipped agents open and play well."""
 
 import json
+import re
 import shutil
+import sys
 
 import pytest
 
 import ppo_mx
 from command import PPO_MX, PRETRAINED
-from helpers import run_process
+from helpers import ROOT, run_process
 from ppo_mx.run_folder.folder import RunFolder
 
 # The least to score within 600 steps. Random play scores under 2 in a whole game of Breakout, and loses at Pong.
@@ -36,3 +38,10 @@ def test_it_is_small(name):
 def test_resuming_one_is_refused(cli):
     outcome = cli("resume", shutil.copytree(PRETRAINED / "breakout", "run"), "--total-steps=2e7", "--workers=1")
     assert (outcome.status, "holds only a policy" in outcome.err) == (2, True)
+
+
+def test_an_exported_agent_plays_with_none_of_our_code(cli):
+    assert cli("export", PRETRAINED / "breakout", "--output=breakout.onnx").status == 0
+    example = ROOT / "experiments/play_onnx.py"
+    assert not re.search(r"import (ppo_mx|atari|mxnet|gymnasium)|from (ppo_mx|atari)", example.read_text())
+    assert float(run_process(sys.executable, "-I", example, "breakout.onnx", 600).stdout) >= OPENING_SCORES["breakout"]

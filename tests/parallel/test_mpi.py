@@ -19,6 +19,8 @@ from helpers import (
     wait_until,
 )
 
+from ppo_mx.parallel import hardware
+
 GFORKER = Path(sys.executable).with_name("mpiexec.gforker")
 
 
@@ -58,3 +60,33 @@ def test_the_job_ends_whole_and_listens_on_no_socket(tmp_path, victim, number, s
         assert status < 0 or "ppo-mx resume run" in errors
         wait_until(lambda: all(map(is_gone, family)))
     assert ppo_mx.load("run").step == saved_steps("run")[-1]
+
+
+def test_one_task_of_a_scheduler_starts_workers(cli, monkeypatch):
+    for name, value in {"PMIX_NAMESPACE": "slurm.pmix.1.0", "PMIX_RANK": "0", "SLURM_NTASKS": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert cli("train", "discrete", *TINY_FLAGS, "--workers=2").status == 0
+
+
+@pytest.mark.parametrize(
+    ("variables", "command", "message"),
+    [
+        ({"PMIX_RANK": "0", "SLURM_NTASKS": "4"}, "train", "cannot join them into one job"),
+        ({"OMPI_COMM_WORLD_SIZE": "2"}, "train", "cannot join them into one job"),
+        ({"PMI_SIZE": "2"}, "sweep", "without mpiexec"),
+        ({"PMI_SIZE": "1"}, "train", "workers 1"),
+    ],
+)
+def test_other_launchers(cli, monkeypatch, variables, command, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert message in cli(command, "discrete", *TINY_FLAGS, "--workers=2").err
+
+
+def test_a_containers_quotas_hold(tmp_path, monkeypatch):
+    (tmp_path / "job").mkdir()
+    for name, text in {"own": "0::/job\n", "job/cpu.max": "50000 100000", "job/memory.max": "max", "memory.max": "1000"}.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
+    monkeypatch.setattr(hardware, "OWN_CGROUPS", tmp_path / "own")
+    assert (hardware.core_count(), hardware.free_memory()) == (1, 0)

@@ -6,6 +6,7 @@ import pytest
 import ppo_mx
 from atari import AtariConfig, native
 from benchmarks.kills import disturb
+from command import PPO_MX
 from helpers import TINY, assert_same_run, column, saved_steps, stop_at, toy
 from ppo_mx import Schedule
 from ppo_mx.envs import replay
@@ -35,9 +36,9 @@ def test_a_moved_run_resumes_exactly(train, tmp_path, settings):
     assert [start["step"] for start in starts] == [0, column(calm, "step")[1]]
 
 
-@pytest.mark.parametrize(("scenario", "kills"), [("CartPole", 3), ("Atari wrappers", 2)])
+@pytest.mark.parametrize(("scenario", "kills"), [("CartPole", 3), ("Native Atari, two workers", 2)])
 def test_killed_runs_end_as_if_left_alone(tmp_path, scenario, kills):
-    outcome = disturb(scenario, kills, tmp_path)
+    outcome = disturb(scenario, kills, tmp_path, ppo_mx=PPO_MX)
     assert outcome.kills > 0
     assert outcome.identical
 

@@ -8,7 +8,7 @@ import pytest
 
 import ppo_mx
 from command import PPO_MX
-from helpers import TINY_FLAGS, assert_same_run, run_process, saved_steps
+from helpers import TINY_FLAGS, assert_same_run, column, run_process, saved_steps
 from ppo_mx.run_folder import archive
 from ppo_mx.run_folder.folder import RunFolder
 
@@ -84,3 +84,39 @@ def test_an_archive_keeps_arrays_of_any_order(tmp_path):
     (tmp_path / "file").write_bytes(archive.to_bytes({"nested": [{"array": array}, None]}))
     first, second = archive.read(tmp_path / "file")["nested"]
     assert (first["array"].tolist(), second) == (array.tolist(), None)
+
+
+def test_an_archive_keeps_tuples_sets_and_any_keys(tmp_path):
+    tree = {"counts": {(1, 2.5): 3, "$array": {4}}, "a/b": np.float32(1), "a": {"b": np.int8(2)}}
+    (tmp_path / "file").write_bytes(archive.to_bytes(tree))
+    assert archive.read(tmp_path / "file") == tree | {"format": archive.FORMAT}
+
+
+def test_a_last_row_with_no_newline_is_kept(train):
+    run = train(eval_interval=64)
+    (run / "evaluations.csv").write_text((run / "evaluations.csv").read_text().rstrip())
+    assert column(ppo_mx.resume(run, total_steps=160), "step", "evaluations") == [64, 128, 160]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("run.json", "", None),
+        ("run.json", '"starts": [', '"starts": null, "x": ['),
+        ("config.json", '"module_files": {}', '"module_files": null'),
+        ("evaluations.csv", "mean_return", "score"),
+    ],
+)
+def test_a_damaged_record_is_named_and_the_run_goes_on(cli, train, name, old, new):
+    file = train(eval_interval=64) / name
+    file.write_text(file.read_text().replace(old, new) if new else "")
+    outcome = cli("resume", file.parent, "--total-steps=160")
+    assert (outcome.status, name in outcome.err, saved_steps(file.parent)[-1]) == (0, True, 160)
+
+
+def test_a_video_that_does_not_fit_replaces_nothing(cli, train, tmp_path, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    (tmp_path / "film.mp4").write_text("the old film")
+    result = run_process("bash", "-c", 'ulimit -f 2; exec "$@"', "-", *PPO_MX, "record", train(), "--output=film.mp4")
+    assert (result.returncode, (tmp_path / "film.mp4").read_text()) == (1, "the old film")
+    assert "Traceback" not in result.stderr

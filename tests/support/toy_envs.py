@@ -166,3 +166,69 @@ class Configurable(Toy):
     def observe(self):
         self.observation_space.seed(int(self.np_random.integers(1000)))
         return self.observation_space.sample()
+
+
+class Recall(Toy):
+    """It shows the cue at first, and pays for repeating it two steps later."""
+
+    length = 3
+
+    def observe(self):
+        return np.array([2 * self.cue - 1 if self.time == 0 else 0], np.float32)
+
+    def pay(self, action):
+        return float(self.time == 2 and action == self.cue)
+
+
+class Everything(Toy):
+    """Memory, masks, a picture among parts, and mixed actions. The best play scores 1.
+
+    The first picture shows which of two choices will pay at the end. A third would pay more, but is illegal.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    observation_space = spaces.Dict(
+        view=spaces.Box(0, 255, (5, 5, 3), np.uint8), more=spaces.Tuple([spaces.Discrete(4), spaces.Text(4)])
+    )
+    action_space = spaces.Dict(choice=spaces.Discrete(3), force=spaces.Box(-1, 1, (1,), np.float32))
+    length = 3
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def observe(self):
+        view = np.zeros((5, 5, 3), np.uint8)
+        view[2, 1 + 2 * self.cue] = 3 * (self.time == 0)
+        return {"view": view, "more": (self.time, "text")}
+
+    def action_masks(self):
+        return {"choice": np.array([1, 1, 0] if self.time == 2 else [0, 1, 1]), "force": None}
+
+    def pay(self, action):
+        assert self.action_masks()["choice"][action["choice"]], "an illegal action"
+        return float(self.time == 2) * (float(action["choice"] == self.cue) - float(action["force"][0] - 0.5) ** 2)
+
+    def render(self):
+        return np.full((16, 16, 3), 60 * self.time, np.uint8)
+
+
+class CountBonus(gym.Wrapper):
+    """It remembers across episodes."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.counts = {}
+
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        key = int(action), round(float(observation[0]), 1)
+        self.counts[key] = self.counts.get(key, 0) + 1
+        return observation, reward + 1 / self.counts[key], *rest
+
+
+class SavedCountBonus(CountBonus):
+    def state_dict(self):
+        return self.counts
+
+    def load_state_dict(self, state):
+        self.counts = state

@@ -5,6 +5,9 @@ from gymnasium import spaces
 
 import ppo_mx
 from helpers import FRAMES, VECTORS
+from ppo_mx.backend.engine import mx
+from ppo_mx.export import network
+from ppo_mx.networks import ActorCritic, nn
 
 FAR = spaces.Box(990, 1010, (2, 2), np.float32)
 BOUNDED = spaces.Box(np.float32([-0.1, 2]), np.float32([0.1, 6]))
@@ -21,8 +24,10 @@ NORMALISED = {"normalize_observations": True, "scale_rewards": True}
         (FAR, BOUNDED, NORMALISED),
         (FAR, BOUNDED, {**NORMALISED, "action_bounding": "tanh", "baseline": "fitted"}),
         (spaces.Dict(a=spaces.Discrete(3), b=VECTORS), spaces.MultiBinary(2), {}),
+        (spaces.Box(0, 255, (2, 40, 40, 3), np.uint8), spaces.Box(-2, 2, (2,), np.int32), {"normalize_pictures": True}),
+        (VECTORS, BOUNDED, {"gsde_interval": 4}),
     ],
-    ids=["mlp", "conv", "centered", "channels last", "gaussian", "fitted", "dict"],
+    ids=["mlp", "conv", "centered", "channels last", "gaussian", "fitted", "dict", "stack", "gsde"],
 )
 def test_onnxruntime_agrees_with_load(cli, train_on, observations, actions, settings):
     run = train_on(observations, actions, learning_rate=0.002, **settings)
@@ -37,3 +42,22 @@ def test_onnxruntime_agrees_with_load(cli, train_on, observations, actions, sett
         assert chosen == pytest.approx(policy.act(batch, deterministic=True), abs=1e-5)
         assert values == pytest.approx(policy.value(batch), rel=1e-3, abs=1e-4)
         assert actions.contains(chosen[0])
+
+
+def with_two_layer_gru(num_outputs):
+    def trunk():
+        layers = nn.HybridSequential()
+        layers.add(nn.HybridLambda(lambda F, x: x.reshape((0, 2, 2))), mx.gluon.rnn.GRU(3, 2, "NTC", input_size=2))
+        return layers
+
+    return ActorCritic(num_outputs, trunk, shared_trunk=True)
+
+
+def test_a_file_that_does_not_run_is_not_kept(cli, train, tmp_path):
+    outcome = cli("export", train(network_factory=with_two_layer_gru), "--output=policy.onnx")
+    assert (outcome.status, (tmp_path / "policy.onnx").exists()) == (2, False)
+
+
+def test_a_mistranslation_is_caught(cli, train, monkeypatch):
+    monkeypatch.setattr(network, "_simpler", lambda node: node.op == "Activation" and node.inputs[0])
+    assert "mistranslates" in cli("export", train(), "--output=policy.onnx").err

@@ -33,7 +33,8 @@ def moments(samples: np.ndarray, ranks: Ranks = ALONE) -> tuple[float, np.ndarra
     """Count, mean and variance along the first axis, over the samples of all ranks."""
     count = float(ranks.sum(len(samples)))
     mean = ranks.sum(samples.sum(axis=0, dtype=np.float64)) / count
-    return count, mean, ranks.sum(np.square(samples.astype(np.float64) - mean).sum(axis=0)) / count
+    deviations = np.subtract(samples, mean, dtype=np.float64)
+    return count, mean, ranks.sum(np.einsum("i...,i...->...", deviations, deviations)) / count
 
 
 def standardize(advantages: np.ndarray, ranks: Ranks = ALONE) -> np.ndarray:

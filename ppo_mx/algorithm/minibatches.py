@@ -37,6 +37,9 @@ def minibatches(
     # Dealt like cards, on from where the rank before stopped, so that no minibatch gets every rank's spare one.
     sizes = np.bincount((sum(counts[: ranks.index]) + np.arange(len(sequences))) % parts, minlength=parts)
     ends = np.cumsum(sizes).tolist()
+    if parts == 1:  # Its order does not matter, and the backend need not gather the same rows again.
+        yield from [(sequences[sequences >= 0], int(ranks.sum(valid.sum())))] * config.epochs
+        return
     for _ in range(config.epochs):
         shuffled = sequences[rng.permutation(len(sequences))]
         for start, end in zip([0, *ends], ends, strict=False):

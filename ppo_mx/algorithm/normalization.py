@@ -1,8 +1,8 @@
 """Running statistics that bring observations and rewards to unit scale."""
 
-import math
 from typing import Any
 
+import cv2
 import numpy as np
 
 from ppo_mx.algorithm.advantages import moments
@@ -11,8 +11,7 @@ from ppo_mx.parallel.ranks import ALONE, Ranks
 OBSERVATION_LIMIT = 10.0
 LEVELS_PER_DEVIATION = 16  # A standardised byte stays a byte, which spans 8 deviations each way.
 LARGEST_PIXEL_FLOOR = 4.0
-PICTURES_PER_UPDATE, PICTURES_REMEMBERED = 256, 60_000
-CACHED_PIXELS = 100_000
+PICTURES_PER_UPDATE, PICTURES_REMEMBERED = 64, 15_000
 
 
 class RunningMoments:
@@ -79,12 +78,11 @@ class PictureNormalizer(ObservationNormalizer):
         """Bytes become int8, in LEVELS_PER_DEVIATION."""
         if observations.dtype != np.uint8:
             return super().__call__(observations)
-        levels, stride = np.empty(observations.shape, np.int8), math.ceil(CACHED_PIXELS / self.gain.size)
-        for start in range(0, len(levels), stride):
-            floats = observations[start : start + stride].astype(np.float32)
-            floats -= self.offset
-            floats *= self.gain
-            levels[start : start + stride] = np.rint(floats.clip(-127, 127, out=floats), out=floats)
+        levels = np.empty(observations.shape, np.int8)
+        offset, gain = self.offset.reshape(1, -1), self.gain.reshape(1, -1)
+        # OpenCV converts, rounds and saturates within its arithmetic, where NumPy needs a pass for each.
+        for picture, target in zip(observations.reshape(-1, *gain.shape), levels.reshape(-1, *gain.shape), strict=True):
+            cv2.multiply(cv2.subtract(picture, offset, dtype=cv2.CV_32F), gain, target, dtype=cv2.CV_8S)
         return levels
 
 

@@ -60,10 +60,10 @@ class PPO:
             advantages = standardize(advantages, ranks)
         batch = batch | {"advantages": advantages.astype(np.float32)}
 
-        history, gradient_steps = [], 0
+        history, gradient_steps, last_rows = [], 0, None
         for rows, size in minibatches(valid, sequence_length(self.agent) or 1, config, rng, ranks):
-            if config.standardize_advantages == "minibatch":
-                batch["advantages"][rows] = standardize(advantages[rows], ranks)
+            if config.standardize_advantages == "minibatch" and rows is not last_rows:
+                batch["advantages"][rows], last_rows = standardize(advantages[rows], ranks), rows
             metrics = ranks.sum_by_name(self.gradient(batch, rows, 1 / size))
             metrics["grad_norm"] = self.optimizer.reduce_gradient()
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):

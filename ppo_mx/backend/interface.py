@@ -16,6 +16,7 @@ class Gradient(Protocol):
         """Each term's sum over those rows, times `weight`. The first one's gradient is left on the host.
 
         An array with no axes holds for every row, and the loss sees it as (B,).
+        Given the very same `rows` object as in the last call, the batch is taken to be unchanged.
         """
 
 

@@ -55,7 +55,7 @@ def _add_observation(builder: Builder, agent: Agent, name: str) -> str:
     tensor = builder.apply("Reshape", tensor, [0, *shape])
     if isinstance(normalizer, PictureNormalizer) and codec.dtypes[name] == np.uint8:
         levels = builder.apply("Mul", builder.apply("Sub", tensor, normalizer.offset), normalizer.gain)
-        return builder.apply("Round", builder.clip(levels, 127))
+        return builder.apply("Round", builder.apply("Clip", levels, np.float32(-128), np.float32(127)))
     if normalizer:
         centred = builder.apply("Sub", builder.cast(tensor, np.float64), normalizer.mean)
         return builder.clip(

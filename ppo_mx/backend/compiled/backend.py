@@ -19,7 +19,7 @@ from ppo_mx.backend.memory import SEQUENCE_PLACES, SEQUENCE_ROWS
 from ppo_mx.backend.model import Model
 
 # Larger batches run in pieces of about this many input floats: as fast, in a fraction of the memory.
-PIECE_FLOATS = 4_000_000
+PIECE_FLOATS = 5_000_000
 MAX_PIECE_ROWS = 4096
 
 
@@ -35,6 +35,7 @@ class Compiled:
 
     def _optimized(self, symbol: Any, inputs: Arrays) -> tuple[Graph, dict[str, Tiling]]:
         graph = Graph(symbol)
+        rewrites.simplify(graph, self._model.input_shapes)
         tilings = rewrites.tile_first_convolutions(graph, self._model.input_shapes)
         if self._bfloat16:
             blocked = [
@@ -65,20 +66,21 @@ class Compiled:
             caster.forward(is_train=True)
             self._cast_versions[key] = self._model.version
         pieces = [
-            {name: array[: len(rows)] for name, array in zip(names, program.run(inputs, rows), strict=True)}
+            {name: array[: len(rows)].copy() for name, array in zip(names, program.run(inputs, rows), strict=True)}
             for rows in self._pieces(np.arange(count))
         ]
         return pieces[0] if len(pieces) == 1 else concatenate(pieces)
 
     def _pieces(self, rows: np.ndarray, starts: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """No sequence is cut."""
-        while len(rows):
-            end = self._piece_rows
-            if starts is not None and len(rows) > end:
+        while len(rows) > (end := self._piece_rows):
+            if starts is not None:
                 cuts = np.append(np.flatnonzero(starts[rows])[1:], len(rows))
                 end = int(cuts[max(int(np.searchsorted(cuts, end, "right")) - 1, 0)])
             yield rows[:end]
             rows = rows[end:]
+        if len(rows):
+            yield rows
 
     def _training(
         self, loss: Loss, batch: Arrays, gradients: FlatArrays, sequence_length: int | None
@@ -90,8 +92,9 @@ class Compiled:
         weights = mx.sym.var(ROW_WEIGHTS)
         table = mx.sym.stop_gradient(mx.sym.stack(*terms.values()))
         objective = mx.sym.make_loss(mx.sym.elemwise_mul(next(iter(terms.values())), weights))
-        whole = Graph(mx.sym.Group([objective, table])).symbol()
-        whole = with_broadcasting(whole, self._example_shapes(batch, tilings, sequence_length))
+        graph = Graph(mx.sym.Group([objective, table]))
+        rewrites.simplify(graph, batch)
+        whole = with_broadcasting(graph.symbol(), self._example_shapes(batch, tilings, sequence_length))
         return Program(whole, self._weights, tilings, model.context, gradients, sequence_length), list(terms)
 
     def _example_shapes(self, batch: Arrays, tilings: Mapping[str, Tiling], length: int | None) -> dict[str, Any]:

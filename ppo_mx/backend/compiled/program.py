@@ -41,17 +41,22 @@ class _Bound:
     def __init__(self, executor: Any, inputs: dict[str, Buffer]) -> None:
         self.executor = executor
         self.inputs = inputs
-        self._outputs = [(output, output.shape, output.dtype) for output in executor.outputs[1:]]
+        self._handle = executor.handle
+        self._outputs = [np.empty(output.shape, output.dtype) for output in executor.outputs[1:]]
+        self._copies = [
+            (output.handle, ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.size))
+            for output, array in zip(executor.outputs[1:], self._outputs, strict=True)
+        ]
 
-    def read_outputs(self) -> list[np.ndarray]:
-        arrays = [np.empty(shape, dtype) for _, shape, dtype in self._outputs]
-        for (output, _, _), array in zip(self._outputs, arrays, strict=True):
-            check(
-                LIBRARY.MXNDArraySyncCopyToCPU(
-                    output.handle, ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.size)
-                )
-            )
-        return arrays
+    def run(self, backward: bool) -> list[np.ndarray]:
+        """Through MXNet's C interface, since its Python wrappers take longer than a small network."""
+        # Outside training mode, oneDNN operators rearrange the weights in place.
+        check(LIBRARY.MXExecutorForward(self._handle, 1))
+        if backward:
+            check(LIBRARY.MXExecutorBackwardEx(self._handle, 0, None, 1))
+        for arguments in self._copies:
+            check(LIBRARY.MXNDArraySyncCopyToCPU(*arguments))
+        return self._outputs
 
 
 class Program:
@@ -73,6 +78,7 @@ class Program:
         self._gradients = gradients
         self._sequence_length = sequence_length
         self._bound: dict[tuple[int, int], _Bound] = {}
+        self._last: tuple[np.ndarray, _Bound] | None = None
 
     def _allocate(self, name: str, batch: Arrays, capacity: int, sequences: int) -> Buffer:
         if tiling := self._tilings.get(name):
@@ -103,7 +109,12 @@ class Program:
         return _Bound(executor, inputs)
 
     def run(self, batch: Arrays, rows: np.ndarray, weight: float = 1.0) -> list[np.ndarray]:
-        """The outputs, but for the loss. They may have spare rows at the end."""
+        """The outputs, but for the loss. They may have spare rows at the end, and are valid until the next call."""
+        if self._last is None or self._last[0] is not rows:
+            self._last = rows, self._fill(batch, rows, weight)
+        return self._last[1].run(backward=self._gradients is not None)
+
+    def _fill(self, batch: Arrays, rows: np.ndarray, weight: float) -> _Bound:
         count, capacity, sequences, layout = len(rows), _capacity(len(rows), 3), 0, {}
         if self._sequence_length:
             starts = batch[SEQUENCE_STARTS][rows]
@@ -129,8 +140,4 @@ class Program:
             else:
                 host[...] = array[rows]
             buffer.upload()
-        # Outside training mode, oneDNN operators rearrange the weights in place.
-        check(LIBRARY.MXExecutorForward(bound.executor.handle, 1))
-        if self._gradients:
-            check(LIBRARY.MXExecutorBackwardEx(bound.executor.handle, 0, None, 1))
-        return bound.read_outputs()
+        return bound

@@ -8,7 +8,25 @@ from ppo_mx.backend.compiled.frames import Tiling
 from ppo_mx.backend.graph import Edge, Graph, Node, apply
 from ppo_mx.backend.memory import KEEP_FLOAT32
 
+REPEATABLE = {"log_softmax", "slice_axis", "Reshape", "exp", "expm1", "square", "elemwise_sub", "_mul_scalar"}
+"""Operators that losses often repeat, and that draw no random numbers."""
 LAYERS = ("Convolution", "FullyConnected", "RNN")
+
+
+def simplify(graph: Graph, float32_inputs: Collection[str]) -> None:
+    """Drop what changes nothing, and compute once what is written twice. On a small network each operator counts."""
+    same: dict[Edge, Edge] = {}
+    first: dict[Any, Node] = {}
+    for node in graph.nodes():
+        node.inputs = [same.get(edge, edge) for edge in node.inputs]
+        source = node.inputs[0][0] if node.inputs else node
+        flattens_again = all(each.op == "Reshape" and each.attrs.get("shape") == "(-1,)" for each in (node, source))
+        if flattens_again or (node.op == "Cast" and node.attrs["dtype"] == "float32" and source.name in float32_inputs):
+            same[node, 0] = node.inputs[0]
+        elif node.op in REPEATABLE:
+            key = node.op, tuple(sorted(node.attrs.items())), tuple(node.inputs)
+            same[node, 0] = first.setdefault(key, node), 0
+    graph.outputs = [same.get(edge, edge) for edge in graph.outputs]
 
 
 def _pair(node: Node, attribute: str, default: int) -> tuple[int, ...]:

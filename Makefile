@@ -1,13 +1,17 @@
 PYTHON ?= python3
+GAME ?= Breakout
 BIN := .venv/bin
 
-.PHONY: cartpole breakout test lint
+.PHONY: cartpole breakout atari test lint
 
 cartpole: .venv/.plain
 	$(BIN)/ppo-mx train cartpole $(FLAGS)
 
 breakout: .venv/.mpi
 	$(BIN)/ppo-mx train breakout $(FLAGS)
+
+atari: .venv/.mpi
+	$(BIN)/ppo-mx train atari-fast --env '$(GAME)' $(FLAGS)
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(FLAGS)

@@ -30,6 +30,7 @@ PREPROCESSING = (
 class AtariConfig(Config):
     """The settings of a run on Atari. A step is one agent decision, summed over envs."""
 
+    # Atari
     env: str = "Breakout"
     """A game, such as Breakout, ms_pacman or ALE/Qbert-v5."""
     env_factory: Factory | None = "atari:make_env"

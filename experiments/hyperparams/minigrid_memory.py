@@ -1,14 +1,26 @@
 """MiniGrid's MemoryS7: see an object, walk a corridor, and pick its like. Needs the minigrid extra."""
 
+from typing import Any
+
+import gymnasium as gym
+
 from experiments.hyperparams.doorkey import config as doorkey
+
+
+class StartAtTheCue(gym.Wrapper):
+    """The env starts anywhere in the corridor. Finding the way back to the cue is exploration, and not memory."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        _, info = self.env.reset(seed=seed, options=options)
+        grid: Any = self.unwrapped
+        grid.agent_pos = (1, grid.height // 2)
+        return grid.gen_obs(), info
+
 
 config = doorkey.replace(
     env="minigrid:MiniGrid-MemoryS7-v0",
-    env_kwargs={"agent_view_size": 3},  # With the usual 7, one look takes in the whole corridor.
-    total_steps=499_712,  # the last whole rollout within 500,000 steps
+    env_kwargs={"agent_view_size": 3},  # With the usual 7, one look takes in the cue and both choices.
+    env_wrappers=[StartAtTheCue],
     memory="lstm",
     memory_size=64,
-    num_envs=16,
-    minibatch_size=256,
-    eval_deterministic=False,
 )

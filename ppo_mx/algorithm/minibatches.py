@@ -1,5 +1,6 @@
 """Dividing a batch's rows into minibatches. With memory, whole sequences are shuffled and not single steps."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -38,7 +39,7 @@ def minibatches(
     sizes = np.bincount((sum(counts[: ranks.index]) + np.arange(len(sequences))) % parts, minlength=parts)
     ends = np.cumsum(sizes).tolist()
     if parts == 1:  # Its order does not matter, and the backend need not gather the same rows again.
-        yield from [(sequences[sequences >= 0], int(ranks.sum(valid.sum())))] * config.epochs
+        yield from itertools.repeat((sequences[sequences >= 0], int(ranks.sum(valid.sum()))), config.epochs)
         return
     for _ in range(config.epochs):
         shuffled = sequences[rng.permutation(len(sequences))]

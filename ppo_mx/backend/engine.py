@@ -22,6 +22,8 @@ def _without_engine_line() -> Iterator[None]:
         try:
             yield
         finally:
+            if base := sys.modules.get("mxnet.base"):  # It is there even if Ctrl-C has cut the import short.
+                base._LIB.MXNDArrayWaitAll()  # starts the engine
             os.dup2(stderr.fileno(), STDERR)
             held.seek(0)
             stderr.writelines(line for line in held if b"MXNet start using engine" not in line)
@@ -30,8 +32,6 @@ def _without_engine_line() -> Iterator[None]:
 try:
     with _without_engine_line():
         import mxnet as mx
-
-        mx.nd.waitall()  # starts the engine
 except OSError as error:
     for library, package in SYSTEM_PACKAGES.items():
         if library in str(error):

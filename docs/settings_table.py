@@ -19,7 +19,11 @@ def tables() -> str:
     text = ""
     for kind in (Config, AtariConfig):
         for heading, name, meaning in HEADING_OR_FIELD.findall(inspect.getsource(kind)):
-            text += HEADER.format(heading) if heading else f"| `{name}` | `{as_typed(getattr(kind(), name))}` | {meaning} |\n"
+            text += (
+                HEADER.format(heading)
+                if heading
+                else f"| `{name}` | `{as_typed(getattr(kind(), name))}` | {meaning} |\n"
+            )
     return text + "\n"
 
 

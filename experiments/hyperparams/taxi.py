@@ -6,7 +6,7 @@ from ppo_mx import Schedule
 config = discrete.replace(
     env="Taxi-v4",
     action_masks=True,
-    total_steps=299_008,  # the last whole rollout within 300,000 steps
+    total_steps=399_360,  # the last whole rollout within 400,000 steps
     normalize_observations=False,  # A one-hot state needs none.
     num_envs=16,
     epochs=4,

@@ -1,4 +1,4 @@
-"""Random network distillation (Burda et al. 2018, arXiv:1810.12894), on MountainCar, where only the goal pays.
+"""Random network distillation (Burda et al. 2018, arXiv:1810.12894), on a task where only the goal pays.
 
 A predictor learns to copy a fixed random network. Its error is large in states that are new, and is paid as a bonus.
 """
@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import ppo_mx
-from experiments.hyperparams.discrete import config as discrete
+from experiments.hyperparams.continuous import config as continuous
 from ppo_mx.networks import MlpActorCritic, nn
 
 
 @dataclass(frozen=True, kw_only=True)
 class RndConfig(ppo_mx.Config):
-    bonus_weight: float = 0.5
+    bonus_weight: float = 0.2
     """The mean bonus of a step. With 0 this is plain PPO."""
 
 
@@ -44,9 +44,10 @@ def rnd_loss(F: Any, data: Any, config: RndConfig) -> dict[str, Any]:
     return terms | {"loss": terms["loss"] + data.novelty, "novelty": data.novelty}
 
 
-config = RndConfig(**vars(discrete)).replace(
-    env="MountainCar-v0",
+config = RndConfig(**vars(continuous)).replace(
+    env="MountainCarContinuous-v0",
     total_steps=100_000,
+    initial_log_std=-1.0,  # With this little noise, chance alone never reaches the goal.
     network_factory=WithNovelty,
     rollout_hook=add_bonus,
     loss_function=rnd_loss,

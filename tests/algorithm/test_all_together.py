@@ -43,7 +43,9 @@ def test_the_policy_and_its_export_agree_over_whole_episodes(cli, trained):
     for seed in range(4):
         (observation, _), states, exported_states, is_over = env.reset(seed=seed), None, np.zeros((1, 32), "f"), False
         while not is_over:
-            (action,), states = policy.act_with_memory([observation], states, deterministic=True, masks=[env.action_masks()])
+            (action,), states = policy.act_with_memory(
+                [observation], states, deterministic=True, masks=[env.action_masks()]
+            )
             feeds = {
                 "observations.view": observation["view"][None],
                 "observations.more.0": np.eye(4, dtype="f")[[observation["more"][0]]],

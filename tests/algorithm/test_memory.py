@@ -66,7 +66,9 @@ def test_padding_counts_in_nothing(eager):
 
 
 @pytest.mark.parametrize("memory", ["lstm", "gru"])
-@pytest.mark.parametrize("settings", [{"sequence_length": 5}, {"paths": 3}, {"shared_trunk": True, "env_workers": 1}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"sequence_length": 5}, {"paths": 3}, {"shared_trunk": True, "env_workers": 1}], ids=str
+)
 def test_every_first_ratio_is_one(train, memory, settings):
     run = train(memory=memory, memory_size=8, learning_rate=0.05, clip_range=1e-4, **ONE_PASS, **settings)
     assert max(column(run, "clip_fraction")) == 0
@@ -82,7 +84,9 @@ def test_the_fused_layer_matches_eager_cells_in_pieces_too(train, memory, monkey
 
 @needs_bfloat16
 def test_memory_after_a_bfloat16_trunk(train_on):
-    run = train_on(FRAMES, memory="lstm", memory_size=8, precision="bfloat16", horizon=8, learning_rate=0.01, **ONE_PASS)
+    run = train_on(
+        FRAMES, memory="lstm", memory_size=8, precision="bfloat16", horizon=8, learning_rate=0.01, **ONE_PASS
+    )
     assert column(run, "approx_kl") == pytest.approx([0, 0], abs=1e-6)
     assert np.isfinite(flatten(ppo_mx.load(run)._agent.model.state())).all()
 

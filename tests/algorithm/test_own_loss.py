@@ -106,7 +106,9 @@ def test_a_loss_that_draws_noise_resumes_exactly(train):
     def noisy(F, data, config):
         return {"loss": data.values * F.random.normal_like(data.values)}
 
-    assert_same_run(train("calm", loss_function=noisy), ppo_mx.resume(train(loss_function=noisy, callbacks=stop_at(64))))
+    assert_same_run(
+        train("calm", loss_function=noisy), ppo_mx.resume(train(loss_function=noisy, callbacks=stop_at(64)))
+    )
 
 
 def test_a_hook_sees_true_successors_and_its_changes_reach_the_loss(train):

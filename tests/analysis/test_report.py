@@ -33,7 +33,10 @@ def test_statistics_by_hand():
 
 
 def test_the_bootstrap_keeps_each_env():
-    assert statistics.stratified_interval(statistics.pooled_interquartile_mean, [np.zeros(2), np.full(2, 8.0)]) == (4, 4)
+    assert statistics.stratified_interval(statistics.pooled_interquartile_mean, [np.zeros(2), np.full(2, 8.0)]) == (
+        4,
+        4,
+    )
     assert statistics.stratified_interval(statistics.pooled_interquartile_mean, [np.array([0.0, 2])]) == (0, 2)
 
 

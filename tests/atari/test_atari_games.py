@@ -118,7 +118,9 @@ def test_the_full_action_space_modes_and_difficulties():
     for backend in ("native", "wrappers"):
         with collecting(AtariConfig(num_envs=1, full_action_space=True, backend=backend)) as (collector, _):
             assert collector.envs.spaces.actions.sizes == [18]
-    paddles = [make_env(AtariConfig(noop_max=0, difficulty=level)).reset(seed=0)[0][-1, 75:78].sum() for level in (0, 1)]
+    paddles = [
+        make_env(AtariConfig(noop_max=0, difficulty=level)).reset(seed=0)[0][-1, 75:78].sum() for level in (0, 1)
+    ]
     assert paddles[0] > paddles[1]
     screens = [make_env(AtariConfig(env="Freeway", noop_max=0, mode=mode)).reset(seed=0)[0] for mode in (0, 3)]
     assert not np.array_equal(*screens)

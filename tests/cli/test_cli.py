@@ -44,7 +44,10 @@ LONG_GRID = ("epochs", "horizon", "num-envs")
         ("train cartpole --env ./my_env.py:Foo-v0", "--env my_env:Foo-v0"),
         ("train cartpole --n-steps 5", "called --horizon"),
         ("sweep cartpole --seeds 1-1000000000", "takes up to 10,000"),
-        ("sweep cartpole" + "".join(f" --grid {name} {' '.join(map(str, range(1, 101)))}" for name in LONG_GRID), "up to 10,000"),
+        (
+            "sweep cartpole" + "".join(f" --grid {name} {' '.join(map(str, range(1, 101)))}" for name in LONG_GRID),
+            "up to 10,000",
+        ),
         ("report gone", "does not exist"),
         ("resume gone", "gone is not a run folder"),
         ("evaluate .", "no config.json"),

@@ -46,7 +46,9 @@ def test_booleans_are_two_points_and_the_table_tells_of_cut_episodes(cli):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGHUP])
 def test_no_trial_outlives_its_sweep(number):
-    with started("sweep", "cartpole", *TINY_FLAGS, "--total-steps=1e9", "--env-workers=1", "--seeds=1", "--sweep-dir=sweep") as process:
+    with started(
+        "sweep", "cartpole", *TINY_FLAGS, "--total-steps=1e9", "--env-workers=1", "--seeds=1", "--sweep-dir=sweep"
+    ) as process:
         wait_until(lambda: column("sweep/seed=1", "step"))
         family = process.children(recursive=True)
         process.send_signal(number)

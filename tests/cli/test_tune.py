@@ -48,7 +48,10 @@ def test_a_study_survives_a_kill_a_twin_and_failures_and_finds_the_best(cli):
         ("1", "complete", "6.0"),
         ("2", "complete", "3.0"),
     }
-    assert ({row["state"] for row in trials()} >= {"fail", "complete"}, len(list(Path("study").glob("final-*/")))) == (True, 2)
+    assert ({row["state"] for row in trials()} >= {"fail", "complete"}, len(list(Path("study").glob("final-*/")))) == (
+        True,
+        2,
+    )
     best = Experiment.of_file(Path("study/best.py")).config
     assert (best.dial, best.epochs, 1e-5 <= best.learning_rate <= 1e-2, 0.5 <= best.gamma <= 0.9) == (1, 1, True, True)
     assert Path("study/importance.png").stat().st_size
@@ -73,7 +76,12 @@ def test_a_trial_below_the_median_is_stopped(tmp_path):
 
 @pytest.mark.parametrize(
     ("search", "message"),
-    [("", "Name what to search"), ("gamma 0.9:0.5", "must rise"), ("gamma log:0:1", "above 0"), ("gamma 0:2", "--gamma")],
+    [
+        ("", "Name what to search"),
+        ("gamma 0.9:0.5", "must rise"),
+        ("gamma log:0:1", "above 0"),
+        ("gamma 0:2", "--gamma"),
+    ],
 )
 def test_a_wrong_search_is_refused(cli, search, message):
     outcome = cli("tune", "cartpole", *(["--search", *search.split()] if search else []))

@@ -122,7 +122,9 @@ def test_a_strangers_policy_loads_acts_and_exports_with_no_import(cli):
     Path("stranger.py").write_text(STRANGER)
     cli("train", "stranger.py", "--width=5", "--run-dir=run")
     Path("imported").unlink()
-    program = "import command, ppo_mx; ppo_mx.load('run').act([[0] * 4]); command.main(['export', 'run', '--output=a.onnx'])"
+    program = (
+        "import command, ppo_mx; ppo_mx.load('run').act([[0] * 4]); command.main(['export', 'run', '--output=a.onnx'])"
+    )
     assert run_process(sys.executable, "-c", program).stdout == "a.onnx\n"
     assert not Path("imported").exists()
 
@@ -143,10 +145,14 @@ config = ppo_mx.Config(**made, **{TINY})
 
 
 def test_code_that_no_file_holds_trains_and_is_handed_to_resume(cli):
-    first = run_process(sys.executable, "-c", NOTEBOOK + "print(ppo_mx.load(ppo_mx.train(config.replace(workers=2), 'run')).step)")
+    first = run_process(
+        sys.executable, "-c", NOTEBOOK + "print(ppo_mx.load(ppo_mx.train(config.replace(workers=2), 'run')).step)"
+    )
     assert (first.stdout, "No file holds" in first.stderr) == ("128\n", True)
     assert "code=config" in cli("resume", "run", "--total-steps=160", "--workers=1").err
-    run_process(sys.executable, "-c", NOTEBOOK + "ppo_mx.resume('run', total_steps=160, workers=1, code=config)", check=True)
+    run_process(
+        sys.executable, "-c", NOTEBOOK + "ppo_mx.resume('run', total_steps=160, workers=1, code=config)", check=True
+    )
     assert saved_steps("run")[-1] == 160
 
 

@@ -22,7 +22,21 @@ from ppo_mx.config.schedules import scheduled_values, value_at
 from ppo_mx.config.user_code import UserCode
 from ppo_mx.run_folder.folder import RunFolder
 
-PIECES = [*"0123579,,-.:@=()[]{}'\" e_", "1e9", "1e400", "nan", "inf", "none", "true", "cosine", "a", "0.5", "²", "\n", "9" * 40]
+PIECES = [
+    *"0123579,,-.:@=()[]{}'\" e_",
+    "1e9",
+    "1e400",
+    "nan",
+    "inf",
+    "none",
+    "true",
+    "cosine",
+    "a",
+    "0.5",
+    "²",
+    "\n",
+    "9" * 40,
+]
 VALUES = [None, True, -1, 0, 3, 0.5, 1e308, 10**40, "", "x", "1,2", [], [1], [[1]], [0.1, "a"], {}, {"a": None}, [None]]
 
 
@@ -40,7 +54,9 @@ def test_flags_give_a_config_that_round_trips():
             assert repr(Experiment.from_data(saved, UserCode()).config) == repr(config)
             assert np.isfinite(list(scheduled_values(config, 7).values())).all()
             if name != "label":  # which may be the word none
-                assert repr(getattr(config.replace(**{name: as_typed(getattr(config, name))}), name)) == repr(getattr(config, name))
+                assert repr(getattr(config.replace(**{name: as_typed(getattr(config, name))}), name)) == repr(
+                    getattr(config, name)
+                )
             accepted += 1
     assert accepted > 200
 
@@ -114,7 +130,12 @@ def test_numpy_numbers_paths_and_tuples_work():
 
 @pytest.mark.parametrize(
     ("theirs", "ours"),
-    [("n_steps", "horizon"), ("clip_range_vf", "value_clip_range"), ("ent_coef", "entropy_weight"), ("vf_coef", "value_weight")],
+    [
+        ("n_steps", "horizon"),
+        ("clip_range_vf", "value_clip_range"),
+        ("ent_coef", "entropy_weight"),
+        ("vf_coef", "value_weight"),
+    ],
 )
 def test_other_libraries_names_lead_to_ours(theirs, ours):
     with pytest.raises(InputError, match=f"called {ours}"):

@@ -8,7 +8,19 @@ import pytest
 from gymnasium import spaces
 
 import ppo_mx
-from helpers import TINY_FLAGS, VECTORS, assert_same_run, collect, collecting, column, new_agent, saved_steps, stop_at, tiny, toy
+from helpers import (
+    TINY_FLAGS,
+    VECTORS,
+    assert_same_run,
+    collect,
+    collecting,
+    column,
+    new_agent,
+    saved_steps,
+    stop_at,
+    tiny,
+    toy,
+)
 from ppo_mx.run.announcement import describe_network
 from toy_envs import CountBonus, Counter, Cue, SavedCountBonus
 
@@ -23,11 +35,19 @@ def pictures(shape, dtype=np.uint8):
         (pictures((4, 40, 40, 3)), {}, "conv on (12, 40, 40) uint8, divided by 255"),
         (pictures((4, 96, 96, 1)), {}, "conv on (4, 96, 96) uint8, divided by 255"),
         (pictures((8, 8, 3), np.float32), {}, "mlp on (192,) float32, unscaled"),
-        (pictures((40, 40, 3), np.float32), {"network": "conv", "observation_scale": 0.01}, "conv on (3, 40, 40) float32, divided by 100"),
+        (
+            pictures((40, 40, 3), np.float32),
+            {"network": "conv", "observation_scale": 0.01},
+            "conv on (3, 40, 40) float32, divided by 100",
+        ),
         (pictures((50, 41, 40)), {}, "conv on (40, 50, 41) uint8, divided by 255"),
         (pictures((50, 41, 40)), {"picture_layout": "channels_first"}, "conv on (50, 41, 40) uint8, divided by 255"),
         (pictures((7, 7, 3)), {}, "small conv on (3, 7, 7) uint8, standardised"),
-        (spaces.Dict(a=pictures((40, 40)), b=VECTORS), {}, "conv on a (1, 40, 40) uint8, divided by 255; b (3,) float32, unscaled"),
+        (
+            spaces.Dict(a=pictures((40, 40)), b=VECTORS),
+            {},
+            "conv on a (1, 40, 40) uint8, divided by 255; b (3,) float32, unscaled",
+        ),
     ],
 )
 def test_what_was_guessed_is_said(space, settings, said):
@@ -96,7 +116,8 @@ def vector_of_signalling(num_envs):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"env_factory": vector_of_signalling}, {"env_factory": Signalling}, {"env_factory": Signalling, "env_workers": 1}]
+    "settings",
+    [{"env_factory": vector_of_signalling}, {"env_factory": Signalling}, {"env_factory": Signalling, "env_workers": 1}],
 )
 def test_last_infos_and_first_masks_go_with_their_own_episode(settings):
     with collecting(tiny(horizon=6, action_masks=True, info_keys=["time"], epsilon=1, **settings)) as (collector, _):
@@ -108,7 +129,11 @@ def test_last_infos_and_first_masks_go_with_their_own_episode(settings):
 
 def test_info_keys_become_columns(train):
     run = train(env_factory=Signalling, info_keys="time,absent", total_steps=32)
-    assert (column(run, "time", "episodes"), column(run, "time_mean"), column(run, "absent_mean")) == ([4] * 8, [4], [None])
+    assert (column(run, "time", "episodes"), column(run, "time_mean"), column(run, "absent_mean")) == (
+        [4] * 8,
+        [4],
+        [None],
+    )
 
 
 class Cornered(Counter):
@@ -141,7 +166,13 @@ def test_sys_exit_in_a_step_is_a_failure(cli):
 
 
 def test_keywords_and_wrappers_are_typed_as_flags(cli):
-    flags = ["--env=FrozenLake-v1", "--env-kwargs", "map_name=8x8", "is_slippery=false", "--env-wrappers=TimeLimit(max_episode_steps=2)"]
+    flags = [
+        "--env=FrozenLake-v1",
+        "--env-kwargs",
+        "map_name=8x8",
+        "is_slippery=false",
+        "--env-wrappers=TimeLimit(max_episode_steps=2)",
+    ]
     assert "mlp on (64,)" in cli("train", "discrete", *TINY_FLAGS, *flags, "--run-dir=run").err
     assert set(column("run", "length", "episodes")) == {2}
 
@@ -157,7 +188,9 @@ class Drawn(Cue):
         return self.frame
 
 
-@pytest.mark.parametrize("frame", [np.full((16, 16, 4), (200, 0, 0, 255), np.uint8), np.full((16, 16, 3), (200, 0, 0)), None])
+@pytest.mark.parametrize(
+    "frame", [np.full((16, 16, 4), (200, 0, 0, 255), np.uint8), np.full((16, 16, 3), (200, 0, 0)), None]
+)
 def test_frames_are_right_or_refused(cli, train, monkeypatch, frame):
     import imageio_ffmpeg
 
@@ -169,7 +202,9 @@ def test_frames_are_right_or_refused(cli, train, monkeypatch, frame):
         assert list(list(imageio_ffmpeg.read_frames("film.mp4"))[1][:3]) == pytest.approx([200, 0, 0], abs=5)
 
 
-@pytest.mark.parametrize("space", [spaces.Dict(a=VECTORS), spaces.MultiBinary(3), spaces.Tuple([VECTORS] * 2), VECTORS], ids=str)
+@pytest.mark.parametrize(
+    "space", [spaces.Dict(a=VECTORS), spaces.MultiBinary(3), spaces.Tuple([VECTORS] * 2), VECTORS], ids=str
+)
 def test_a_policy_asks_for_a_batch(space):
     policy = ppo_mx.Policy(new_agent(tiny(), space), 0)
     for single in (space.sample(), (space.sample(), {})):

@@ -25,7 +25,12 @@ RND = {"network_factory": rnd.WithNovelty, "rollout_hook": rnd.add_bonus, "loss_
 )
 def test_dual_clip_by_hand(ratio, advantage, loss, gradient):
     zeros = ["old_log_probs", "entropy", "values", "value_targets", "entropy_weight", "value_weight"]
-    numbers = dict.fromkeys(zeros, 0) | {"log_probs": math.log(ratio), "advantages": advantage, "clip_range": 0.2, "dual_clip": 3}
+    numbers = dict.fromkeys(zeros, 0) | {
+        "log_probs": math.log(ratio),
+        "advantages": advantage,
+        "clip_range": 0.2,
+        "dual_clip": 3,
+    }
     data = Fields({name: mx.nd.array([number]) for name, number in numbers.items()})
     data.log_probs.attach_grad()
     with mx.autograd.record():
@@ -43,7 +48,10 @@ def test_beta_follows_the_kl(kl, beta):
 
 @pytest.mark.parametrize(
     ("kind", "settings", "metric"),
-    [(adaptive_kl.AdaptiveKlConfig, KL, "beta"), (rnd.RndConfig, RND | {"optimizer": "mxnet.optimizer:Adam"}, "novelty")],
+    [
+        (adaptive_kl.AdaptiveKlConfig, KL, "beta"),
+        (rnd.RndConfig, RND | {"optimizer": "mxnet.optimizer:Adam"}, "novelty"),
+    ],
     ids=["adaptive KL", "RND"],
 )
 def test_an_idea_resumes_exactly_on_two_workers(kind, settings, metric):
@@ -57,7 +65,9 @@ def test_an_idea_resumes_exactly_on_two_workers(kind, settings, metric):
 @pytest.mark.parametrize("precision", ["float32", pytest.param("bfloat16", marks=needs_bfloat16)])
 def test_the_reward_head_learns_the_reward(precision):
     settings = {"env": toy("Cue"), "total_steps": 1600, "learning_rate": 0.01, "epsilon": 0.5, "precision": precision}
-    first, last = column(ppo_mx.train(reward_head.RewardHeadConfig(**TINY | REWARD_HEAD | settings), "run"), "reward_error")
+    first, last = column(
+        ppo_mx.train(reward_head.RewardHeadConfig(**TINY | REWARD_HEAD | settings), "run"), "reward_error"
+    )
     assert last < 0.01 < 0.2 < first
 
 
@@ -78,7 +88,14 @@ class Corridor(Toy):
 
 @pytest.mark.parametrize(("bonus", "solves"), [(0.5, True), (0, False)])
 def test_only_curiosity_finds_the_far_end(bonus, solves):
-    settings = {"num_envs": 8, "horizon": 30, "minibatch_size": 120, "epochs": 4, "total_steps": 12_000, "learning_rate": 1e-3}
+    settings = {
+        "num_envs": 8,
+        "horizon": 30,
+        "minibatch_size": 120,
+        "epochs": 4,
+        "total_steps": 12_000,
+        "learning_rate": 1e-3,
+    }
     config = rnd.RndConfig(**TINY | RND | settings, env_factory=Corridor, bonus_weight=bonus)
     assert (column(ppo_mx.train(config, "run"), "return_mean")[-1] > 1) == solves
 

@@ -85,7 +85,12 @@ def test_other_launchers(cli, monkeypatch, variables, command, message):
 
 def test_a_containers_quotas_hold(tmp_path, monkeypatch):
     (tmp_path / "job").mkdir()
-    for name, text in {"own": "0::/job\n", "job/cpu.max": "50000 100000", "job/memory.max": "max", "memory.max": "1000"}.items():
+    for name, text in {
+        "own": "0::/job\n",
+        "job/cpu.max": "50000 100000",
+        "job/memory.max": "max",
+        "memory.max": "1000",
+    }.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
     monkeypatch.setattr(hardware, "OWN_CGROUPS", tmp_path / "own")

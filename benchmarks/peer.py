@@ -1,6 +1,6 @@
 """Time a peer on the work of one of our presets. It runs in the peer's own venv.
 
-Usage: python peer.py SETTINGS_JSON {stable_baselines3.PPO,sbx.PPO,sb3_contrib.RecurrentPPO} THREADS {DummyVecEnv,SubprocVecEnv}
+Usage: python peer.py SETTINGS_JSON AGENT_CLASS THREADS {DummyVecEnv,SubprocVecEnv}
 """
 
 import json

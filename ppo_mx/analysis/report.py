@@ -1,6 +1,7 @@
 """Methods compared over envs and seeds."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -60,6 +61,15 @@ def read_result(run: Run, score_file: str) -> Result | None:
     return Result(run, task[0] if task else run.settings["env"], details["mean_return"], details, task and task[1:])
 
 
+def _folder_name(runs: Sequence[Run]) -> str:
+    """What the runs' folders are called but for the seed, or else the folder that holds them. It may be empty."""
+    for names in ([run.folder.path.name for run in runs], [run.folder.path.parent.name for run in runs]):
+        bare = {re.sub(r"[-_]?seed=?\d+.*", "", name) for name in names}
+        if len(bare) == 1 and all(bare):
+            return bare.pop()
+    return ""
+
+
 class Report:
     def __init__(self, folders: Sequence[RunFolder], score_file: str = SCORE) -> None:
         results = {run: read_result(run, score_file) for run in map(Run.read, folders)}
@@ -70,11 +80,13 @@ class Report:
         for run, result in self._results.items():
             run.settings["env"] = result.env  # A game has one name, however it was typed.
         groups = group_runs(list(self._results), ("env", "eval_episodes", *INCIDENTAL), unnamed="ppo")
-        self._long_names = {
-            f"method {number}": name for number, name in enumerate(groups, 1) if len(name) > LONGEST_NAME
-        }
-        short = {name: short for short, name in self._long_names.items()}
-        self.methods = {short.get(name, name): [self._results[run] for run in runs] for name, runs in groups.items()}
+        self.methods: dict[str, list[Result]] = {}
+        self._long_names: dict[str, str] = {}
+        for number, (name, runs) in enumerate(groups.items(), 1):
+            short = name if len(name) <= LONGEST_NAME else _folder_name(runs)
+            short = short if short and short not in self.methods else f"method {number}"
+            self._long_names |= {short: name} if short != name else {}
+            self.methods[short] = [self._results[run] for run in runs]
         self.envs = sorted({result.env for result in self._results.values()})
         self.common_envs = [env for env in self.envs if all(len(self._scores(name, env)) for name in self.methods)]
         self._anchors = {result.env: result.anchors for result in self._results.values() if result.anchors}

@@ -114,7 +114,10 @@ pathlib.Path("imported").touch()
 class Theirs(ppo_mx.Config):
     width: int = 3
 
-config = Theirs(network_factory=lambda num_outputs, config: MlpActorCritic(num_outputs, hidden_sizes=[config.width]), **{TINY})
+def narrow(num_outputs, config):
+    return MlpActorCritic(num_outputs, hidden_sizes=[config.width])
+
+config = Theirs(network_factory=narrow, **{TINY})
 """
 
 
@@ -139,8 +142,8 @@ class Mine(MlpActorCritic):
 def loss(F, data, config):
     return ppo_mx.ppo_loss(F, data, config)
 
-made = dict(network_factory=lambda num_outputs: Mine(num_outputs), loss_function=loss, env_factory=lambda: gymnasium.make("CartPole-v1"))
-config = ppo_mx.Config(**made, **{TINY})
+made = dict(network_factory=lambda num_outputs: Mine(num_outputs), loss_function=loss)
+config = ppo_mx.Config(env_factory=lambda: gymnasium.make("CartPole-v1"), **made, **{TINY})
 """
 
 

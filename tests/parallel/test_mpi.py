@@ -18,7 +18,6 @@ from helpers import (
     toy,
     wait_until,
 )
-
 from ppo_mx.parallel import hardware
 
 GFORKER = Path(sys.executable).with_name("mpiexec.gforker")

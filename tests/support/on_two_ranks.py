@@ -61,6 +61,19 @@ assert [
     size for _, size in minibatches(valid, 1, tiny(epochs=1, minibatch_size=4), np.random.default_rng(0), ranks)
 ] == [4] * 3
 
+# A state that two ranks saved goes on in one process.
+for optimizer in ("soap", "mxnet.optimizer:Adam"):
+    agent = new_agent(tiny(epochs=3, num_minibatches=1, optimizer=optimizer))
+    ppo, batch, alone = learner(agent, ranks=ranks), random_batch(agent, 20), new_agent(agent.config)
+    half = rows_of(batch, ranks.share(20))
+    update(ppo, half)
+    alone.restore(agent.state())
+    resumed = learner(alone)
+    resumed.optimizer.restore(merged(ranks.gather(ppo.optimizer.state())))
+    update(ppo, half)
+    update(resumed, batch)
+    assert_allclose(flatten(agent.model.state()), flatten(alone.model.state()), atol=1e-4)
+
 iterate = Trainer.iterate
 
 

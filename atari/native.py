@@ -17,7 +17,7 @@ from atari.signals import learner_signals, lost_life
 from atari.wrappers import crop
 
 # A seeded reset reloads the ROM, which takes as long as 400 steps. But a resume replays all steps since the last one.
-REPLAYED_STEPS, FEWEST_STEPS_BETWEEN_SEEDS = 128_000, 6000
+REPLAYED_STEPS, FEWEST_STEPS_BETWEEN_SEEDS = 96_000, 4500
 UNSEEDED = -1
 Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 

@@ -83,3 +83,11 @@ def test_the_tutorial():
     assert result.stdout == "windy.onnx\n[0 1]\n"
     assert len(list(Path("sweep").glob("*/score.json"))) == 6
     assert all(Path(name).stat().st_size for name in ("sweep/curves.png", "entropy.png", "windy.mp4"))
+
+
+def test_the_atari_tables_come_from_the_report(cli, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    tables = re.findall(r"```sh\nppo-mx (report .*)\n```\n\n((?:\|.*\n)+)", page("results.md"))
+    assert len(tables) == 2
+    for command, table in tables:
+        assert cli(*command.split()).out == table

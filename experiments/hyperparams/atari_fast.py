@@ -6,7 +6,7 @@ from ppo_mx import Schedule
 config = AtariConfig(
     env="Breakout",
     sticky_actions=0.25,
-    total_steps=7_999_488,  # the last whole rollout within 8M steps
+    total_steps=5_998_592,  # the last whole rollout within 6M steps
     frame_height=68,
     frame_width=68,
     normalize_pictures=True,

@@ -196,9 +196,9 @@ class Config:
     device: Literal["cpu", "gpu"] = "cpu"
     """Where the network runs. The GPU is untested."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The trunk's arithmetic in training. Auto is bfloat16 for pictures on a CPU that has it."""
+    """The trunk's arithmetic in training. Auto is bfloat16 for large pictures on a CPU that has it."""
     threads: Count | None = None
-    """Threads of each worker. None means 1 for vectors, and OMP_NUM_THREADS or all cores for pictures."""
+    """Threads of each worker. None means OMP_NUM_THREADS or all cores for large pictures, and otherwise 1."""
     workers: Count | None = 1
     """Data-parallel MPI processes to start on this machine. None means 2 where that is possible, else 1."""
     env_workers: CountOrZero = 0

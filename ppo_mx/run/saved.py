@@ -53,7 +53,9 @@ def compare_with_training(
     """Refuse settings that do not fit the policy, and describe the other changes."""
     trained, now = trained_settings(policy), with_defaults(settings)
     _refuse_changes([*FIXED_BY_TRAINING, *also_fixed], trained, now, source)
-    compared = [name for name in now if name in trained and name not in (*CODE_KEYS, *INCIDENTAL, "total_steps", "label")]
+    compared = [
+        name for name in now if name in trained and name not in (*CODE_KEYS, *INCIDENTAL, "total_steps", "label")
+    ]
     return [
         f"{name} {as_typed(now[name])}, not {as_typed(trained[name])}"
         for name in compared

@@ -8,7 +8,7 @@ import sys
 
 from ppo_mx.algorithm.loss import ppo_loss
 from ppo_mx.api import evaluate, load, resume, train
-from ppo_mx.config import Config, schedules, settings
+from ppo_mx.config import Config, kinds, schedules
 from ppo_mx.config.schedules import Schedule
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.parallel.hardware import prepare_mxnet_import
@@ -29,6 +29,6 @@ __all__ = [
     "train",
 ]
 
-# Modules that runs have saved may import Config and Schedule from these.
-sys.modules.update({f"{__name__}.settings": settings, f"{__name__}.schedules": schedules})
+# Modules that runs have saved may import the kinds of settings, and Schedule, from these.
+sys.modules.update({f"{__name__}.settings": kinds, f"{__name__}.schedules": schedules})
 prepare_mxnet_import()

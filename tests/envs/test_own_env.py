@@ -210,3 +210,27 @@ def test_a_policy_asks_for_a_batch(space):
     for single in (space.sample(), (space.sample(), {})):
         with pytest.raises(ppo_mx.InputError, match="takes a batch"):
             policy.act(single)
+
+
+class Forbidding(Counter):
+    def __init__(self, action_space, mask):
+        self.action_space, self.action_masks = action_space, lambda: mask
+
+
+@pytest.mark.parametrize(
+    ("space", "mask", "legal"),
+    [
+        (spaces.MultiDiscrete([3, 2]), [1, 0, 1, 0, 1], {(0, 1), (2, 1)}),
+        (spaces.MultiDiscrete([3, 2]), ([1, 0, 1], [0, 1]), {(0, 1), (2, 1)}),
+        (spaces.MultiBinary(2), [[1, 1], [1, 0]], {(0, 0), (1, 0)}),
+    ],
+    ids=["flat", "nested", "binary"],
+)
+def test_masks_of_several_choices(train, space, mask, legal):
+    settings = {"env_factory": lambda: Forbidding(space, mask), "action_masks": True, "epsilon": 0.5}
+    run = train(**settings, epochs=1, num_minibatches=1, clip_range=1e-5, total_steps=32)
+    assert (column(run, "entropy"), column(run, "clip_fraction")) == (pytest.approx([np.log(2)], abs=1e-3), [0])
+    assert set(map(tuple, ppo_mx.load(run, seed=0).act(np.ones((50, 1)), masks=[mask] * 50))) == legal
+    with collecting(tiny(**settings)) as (collector, _):
+        actions = collector.collect(np.random.default_rng(0), 0.5, 0).actions
+    assert set(map(tuple, actions.reshape(-1, 2))) == legal

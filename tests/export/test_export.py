@@ -61,3 +61,10 @@ def test_a_file_that_does_not_run_is_not_kept(cli, train, tmp_path):
 def test_a_mistranslation_is_caught(cli, train, monkeypatch):
     monkeypatch.setattr(network, "_simpler", lambda node: node.op == "Activation" and node.inputs[0])
     assert "mistranslates" in cli("export", train(), "--output=policy.onnx").err
+
+
+@pytest.mark.parametrize("settings", [{"memory": "gru"}, {"memory": "lstm", "gsde_interval": 2}], ids=str)
+def test_memory_is_an_input_and_an_output(cli, train_on, settings):
+    assert cli("export", train_on(VECTORS, BOUNDED, memory_size=4, **settings), "--output=policy.onnx").status == 0
+    session = onnxruntime.InferenceSession("policy.onnx")
+    assert (session.get_inputs()[-1].name, session.get_outputs()[-1].name) == ("states", "next_states")

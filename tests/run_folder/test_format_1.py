@@ -9,6 +9,7 @@ import pytest
 
 import ppo_mx
 from helpers import column
+from ppo_mx.config import kinds
 from ppo_mx.run_folder.folder import RunFolder
 
 SAMPLES = Path(__file__).parents[1] / "format_1"
@@ -35,3 +36,11 @@ def test_it_resumes_whole(cli, name):
     assert column(run, "learning_rate") == pytest.approx([0.01, 0.0075, 0.005, 0.0025])
     (training,) = RunFolder(run).checkpoints.read_first_whole([256], ("training.safetensors",))
     assert training["optimizer"]["count"] == 16
+
+
+def test_what_its_saved_modules_may_import_is_there():
+    from ppo_mx.config import Config
+    from ppo_mx.schedules import Schedule
+    from ppo_mx.settings import Count, Margins
+
+    assert (Config, Schedule, Count, Margins) == (ppo_mx.Config, ppo_mx.Schedule, kinds.Count, kinds.Margins)

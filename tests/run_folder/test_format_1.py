@@ -39,8 +39,9 @@ def test_it_resumes_whole(cli, name):
 
 
 def test_what_its_saved_modules_may_import_is_there():
-    from ppo_mx.config import Config
     from ppo_mx.schedules import Schedule
     from ppo_mx.settings import Count, Margins
+
+    from ppo_mx.config import Config
 
     assert (Config, Schedule, Count, Margins) == (ppo_mx.Config, ppo_mx.Schedule, kinds.Count, kinds.Margins)

@@ -60,7 +60,8 @@ def test_a_linear_schedule(step, epsilon):
 
 @pytest.mark.parametrize("preset", SHIPPED.names())
 def test_a_preset_survives_json_and_flags(preset):
-    experiment = SHIPPED.find(preset).settled()
-    config = experiment.config
-    assert Experiment.from_data(json.loads(json.dumps(experiment.to_data())), UserCode()) == experiment
+    data = SHIPPED.find(preset).settled().to_data()
+    saved = Experiment.from_data(json.loads(json.dumps(data)), UserCode())
+    config = saved.config
+    assert saved.to_data() == data
     assert config.replace(**{name: as_typed(getattr(config, name)) for name in setting_kinds(type(config))}) == config

@@ -10,6 +10,7 @@ from command import PPO_MX
 from helpers import TINY, assert_same_run, column, saved_steps, stop_at, toy
 from ppo_mx import Schedule
 from ppo_mx.envs import replay
+from ppo_mx.parallel.children import child_environment
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.folder import RunFolder
 
@@ -37,7 +38,8 @@ def test_a_moved_run_resumes_exactly(train, tmp_path, settings):
 
 
 @pytest.mark.parametrize(("scenario", "kills"), [("CartPole", 3), ("Native Atari, two workers", 2)])
-def test_killed_runs_end_as_if_left_alone(tmp_path, scenario, kills):
+def test_killed_runs_end_as_if_left_alone(tmp_path, monkeypatch, scenario, kills):
+    monkeypatch.setenv("PYTHONPATH", child_environment()["PYTHONPATH"])
     outcome = disturb(scenario, kills, tmp_path, ppo_mx=PPO_MX)
     assert outcome.kills > 0
     assert outcome.identical

@@ -1,29 +1,34 @@
 """What no trainer on these libraries could pass: the env alone, and the network's arithmetic at full rate."""
 
+import functools
+import itertools
 import math
-import timeit
+import multiprocessing
+from collections.abc import Callable
 from contextlib import closing
+from statistics import fmean
+from threading import Barrier
+from time import perf_counter
 
 import numpy as np
 
-from ppo_mx import Config
+from benchmarks.measure import preset_config, print_table
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.backend.compiled.frames import BFLOAT16
 from ppo_mx.backend.engine import mx
 from ppo_mx.backend.graph import Graph
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.envs.open import open_envs
-from ppo_mx.parallel.hardware import cpu_flags, limited_threads
+from ppo_mx.parallel.hardware import core_count, cpu_flags, limited_threads
 from ppo_mx.run.trainer import plan_envs
 
-SIDE = 1024
+SIDE, SECONDS = 1024, 2
 
 
 def operations_per_step(agent: Agent) -> float:
     """Acting once, and for each epoch a pass forward and two back. The first layers have no input to pass back to."""
     model, graph = agent.model, Graph(agent.model.symbol)
-    rows = {name: (1, *shape) for name, shape in model.input_shapes.items()}
-    shapes = graph.shapes(rows | {name: weight.host.shape for name, weight in model.weights.items()})
+    shapes = graph.shapes(model.shapes(1))
     layers = [node for node in graph.nodes() if node.op in ("Convolution", "FullyConnected")]
     after_a_layer, total = graph.dependents(layers), 0.0
     for layer in layers:
@@ -32,31 +37,50 @@ def operations_per_step(agent: Agent) -> float:
     return total
 
 
-def operations_per_second(bfloat16: bool) -> float:
-    """Of a large matrix product on one core."""
-    matrix = mx.nd.amp_cast(mx.nd.ones((SIDE, SIDE)), dtype=BFLOAT16 if bfloat16 else "float32")
+def _rate(work: Callable[[], object], start_together: Barrier) -> float:
+    """Calls a second."""
+    work()
+    start_together.wait()
+    began, calls = perf_counter(), 0
+    while perf_counter() - began < SECONDS:
+        work()
+        calls += 1
+    return calls / (perf_counter() - began)
 
-    def product() -> None:
-        with mx.autograd.train_mode():
-            mx.nd.FullyConnected(matrix, matrix, no_bias=True, num_hidden=SIDE).wait_to_read()
 
-    with limited_threads(1):
-        return 2 * SIDE**3 / min(timeit.repeat(product, number=1, repeat=20))
+def _operations_per_second(precision: str, start_together: Barrier) -> float:
+    """Of a large matrix product."""
+    matrix = mx.nd.amp_cast(mx.nd.ones((SIDE, SIDE)), dtype=BFLOAT16 if precision == "bfloat16" else precision)
+    product = functools.partial(mx.nd.FullyConnected, matrix, matrix, no_bias=True, num_hidden=SIDE)
+    with mx.autograd.train_mode():
+        return 2 * SIDE**3 * _rate(lambda: product().wait_to_read(), start_together)
 
 
-def describe_limits(config: Config) -> str:
-    with closing(open_envs(Experiment(config), plan_envs(config))) as envs:
+def _seconds_per_step(preset: str, start_together: Barrier) -> dict[str, float]:
+    """On one core: the env's, and the arithmetic's in each precision."""
+    config = preset_config(preset)
+    with limited_threads(1), closing(open_envs(Experiment(config), plan_envs(config))) as envs:
         rng, actions, everyone = np.random.default_rng(0), envs.spaces.actions, range(config.num_envs)
         envs.reset()
         samples = rng.integers([*actions.sizes, *[2] * actions.real_count], size=(100, config.num_envs, actions.width))
-        seconds = min(
-            timeit.repeat(lambda: [envs.step(row, everyone) for row in samples.astype("f")], number=1, repeat=3)
-        )
+        rows = itertools.cycle(samples.astype(np.float32))
+        env_seconds = 1 / (config.num_envs * _rate(lambda: envs.step(next(rows), everyone), start_together))
         operations = operations_per_step(Agent(config, envs.spaces))
-    env_seconds = seconds / samples[..., 0].size
-    narrow = ["bfloat16"] * ("avx512_bf16" in cpu_flags() and bool(envs.spaces.observations.pictures))
-    times = {name: operations / operations_per_second(name == "bfloat16") for name in ["float32", *narrow]}
-    limits = (
-        f"{1e6 * time:.1f} us in {name}, so {1 / (env_seconds + time):,.0f} steps/s" for name, time in times.items()
-    )
-    return f"On one core, a step of the env takes {1e6 * env_seconds:.1f} us. Its arithmetic takes {'; '.join(limits)}."
+        narrow = ["bfloat16"] * ("avx512_bf16" in cpu_flags() and bool(envs.spaces.observations.pictures))
+        rates = {name: _operations_per_second(name, start_together) for name in ["float32", *narrow]}
+    return {"env": env_seconds} | {name: operations / rate for name, rate in rates.items()}
+
+
+def print_limits(preset: str) -> None:
+    """Cores may share their arithmetic units, so all of them are also timed at once."""
+    rows, processes = [], multiprocessing.get_context("spawn")
+    for cores in sorted({1, core_count()}):
+        with processes.Manager() as manager, processes.Pool(cores) as pool:
+            each = pool.starmap(_seconds_per_step, [(preset, manager.Barrier(cores))] * cores, chunksize=1)
+        seconds = {name: fmean(times[name] for times in each) for name in each[0]}
+        env = seconds.pop("env")
+        rows += [
+            [f"{name}, {cores} busy", f"{1e6 * env:.0f}", f"{1e6 * time:.0f}", f"{cores / (env + time):,.0f}"]
+            for name, time in seconds.items()
+        ]
+    print_table(["Precision and cores", "The env, us a step", "Arithmetic, us a step", "Most steps/s"], rows)

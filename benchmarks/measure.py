@@ -72,4 +72,4 @@ def measure(preset: str, steps: int, flags: Sequence[str] = (), **environment: s
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """As Markdown, ready for the docs."""
-    print(as_markdown([header, *rows]), end="\n\n")
+    print(as_markdown([header, *rows]), end="\n\n", flush=True)

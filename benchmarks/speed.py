@@ -10,7 +10,7 @@ from statistics import median
 
 import tyro
 
-from benchmarks.limits import describe_limits
+from benchmarks.limits import print_limits
 from benchmarks.measure import Measurement, measure, preset_config, print_table, watch
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.messages import say
@@ -131,7 +131,7 @@ def main(rounds: int = 3, only: tuple[str, ...] = (), peer_venv: Path = Path(".v
             [work.preset, "Steps/s", *ratios, "Peak MB", "Start-up, s", "Env / inference / update / rest"],
             [describe(name, runs, list(peer_runs.values())) for name, runs in (peer_runs | our_runs).items()],
         )
-        print(describe_limits(preset_config(work.preset)), end="\n\n", flush=True)
+        print_limits(work.preset)
 
 
 if __name__ == "__main__":

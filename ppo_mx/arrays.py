@@ -18,7 +18,8 @@ SEQUENCE_STARTS = "sequence_starts"
 
 
 def take(arrays: Mapping[str, np.ndarray], index: Any) -> Arrays:
-    return {name: array[index] for name, array in arrays.items()}
+    """An array with no axes holds for every row, so it is kept."""
+    return {name: array[index] if array.ndim else array for name, array in arrays.items()}
 
 
 def stack(rows: Sequence[Mapping[str, np.ndarray]]) -> Arrays:

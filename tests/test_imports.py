@@ -37,3 +37,11 @@ def test_help_plots_and_env_workers_do_not_load_mxnet():
     output = run_process(sys.executable, "-c", program).stdout
     assert "--frame-stack" in output
     assert output.endswith("False\n")
+
+
+def test_the_parts_of_mxnet_that_a_run_does_not_use_load_on_demand():
+    program = (
+        "import sys; from ppo_mx.backend.engine import mx; print({'onnx', 'scipy.stats'} & sys.modules.keys());"
+        "from mxnet.test_utils import same; print(same is mx.test_utils.same, mx.contrib.quant.quantize_net.__name__)"
+    )
+    assert run_process(sys.executable, "-c", program).stdout == "set()\nTrue quantize_net\n"

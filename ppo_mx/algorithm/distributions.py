@@ -37,7 +37,8 @@ class Distribution:
         self.width = self.network_outputs + real_count
 
     def _log_softmaxes(self, F: Any, outputs: Tensor) -> list[Tensor]:
-        return [F.log_softmax(_columns(F, outputs, begin, end, self.width)) for begin, end in self.spans]
+        # Any temperature picks MXNet's own kernel, which on a few columns is faster and more exact than oneDNN's.
+        return [F.log_softmax(_columns(F, outputs, *span, self.width), temperature=1.0) for span in self.spans]
 
     def _gaussian(self, F: Any, outputs: Tensor) -> tuple[Tensor, Tensor]:
         edges = itertools.pairwise((self.logit_count, self.network_outputs, self.width))

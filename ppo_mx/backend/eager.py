@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mx.arrays import SEQUENCE_STARTS, Arrays
+from ppo_mx.arrays import SEQUENCE_STARTS, Arrays, take
 from ppo_mx.backend.buffers import FlatArrays
 from ppo_mx.backend.engine import mx
 from ppo_mx.backend.interface import Gradient, Loss
@@ -47,7 +47,7 @@ class Eager:
 
         def compute(batch: Arrays, rows: np.ndarray, weight: float) -> dict[str, float]:
             self._load_weights()
-            arrays = {name: array[rows] if array.ndim else array for name, array in batch.items()}
+            arrays = take(batch, rows)
             if sequence_length:
                 arrays |= sequence_layout(arrays[SEQUENCE_STARTS], sequence_length, arrays[SEQUENCE_STARTS].sum())
             inputs = to_tensors(arrays, len(rows), model.context)

@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ppo_mx.backend.deferred import deferring
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.messages import STDERR
 
 SYSTEM_PACKAGES = {"libquadmath.so": "libquadmath0", "libgomp.so": "libgomp1"}
+# They load ONNX and most of SciPy, where those are installed: a third of the import's time, and more of its memory.
+SELDOM_USED = ("mxnet.contrib.onnx", "mxnet.contrib.quantization", "mxnet.onnx", "mxnet.test_utils")
 
 
 @contextmanager
@@ -30,7 +33,7 @@ def _without_engine_line() -> Iterator[None]:
 
 
 try:
-    with _without_engine_line():
+    with _without_engine_line(), deferring(SELDOM_USED):
         import mxnet as mx
 except OSError as error:
     for library, package in SYSTEM_PACKAGES.items():

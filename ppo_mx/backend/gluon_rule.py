@@ -42,6 +42,7 @@ class GluonRule:
     def apply(self, count: int, learning_rate: float, gradient_scale: float) -> None:
         optimizer = self._optimizer
         optimizer.lr, optimizer.rescale_grad = learning_rate, gradient_scale
+        self._gradients.whole.upload()
         for name, index in self._indices.items():
             # Copies, since an optimiser may keep them or change the gradient.
             weight, gradient = (arrays.parts[name].device.copy() for arrays in (self._model.trained, self._gradients))
@@ -49,6 +50,7 @@ class GluonRule:
                 self._states[name] = optimizer.create_state(index, weight)
             optimizer.update(index, weight, gradient, self._states[name])
             weight.copyto(self._model.trained.parts[name].device)
+        self._model.trained.whole.download()
 
     def state(self) -> dict[str, Any]:
         changed = {key: value for key, value in self._scalars().items() if self._first_scalars.get(key) != value}

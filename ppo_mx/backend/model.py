@@ -73,6 +73,11 @@ class Model:
         inputs = {name: list(shape) for name, shape in self.input_shapes.items()}
         return {"symbol": Graph(self.symbol).to_json(), "inputs": inputs, "outputs": self.output_names}
 
+    def shapes(self, rows: int) -> Shapes:
+        """Of the graph's variables, for a batch of that size."""
+        inputs = {name: (rows, *shape) for name, shape in self.input_shapes.items()}
+        return inputs | {name: weight.host.shape for name, weight in self.weights.items()}
+
     def _allocate(self, shapes: Shapes, frozen: set[str]) -> None:
         self.trained = FlatArrays({name: shape for name, shape in shapes.items() if name not in frozen}, self.context)
         self._frozen = FlatArrays({name: shape for name, shape in shapes.items() if name in frozen}, self.context)

@@ -66,7 +66,6 @@ class Soap:
                 state["mean"] / (np.sqrt(state["variance"]) + config.adam_epsilon), state["bases"], back=True
             )
             weight -= learning_rate * parameter.lr_mult * step.reshape(weight.shape)
-        self._model.trained.whole.upload()
 
     def state(self) -> dict[str, Any]:
         return {"states": copy.deepcopy(self._states)}

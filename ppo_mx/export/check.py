@@ -1,6 +1,8 @@
 """Running an exported file against its agent. MXNet's exporter gets some operators wrong, and reports success."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -32,12 +34,22 @@ def _expected(agent: Agent, inputs: Arrays, rng: np.random.Generator) -> Arrays:
     return expected | ({f"next_{STATES}": choice[STATES]} if agent.has_memory else {})
 
 
+@contextmanager
+def _naming_onnx_faults() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's have no common class.
+        raise InputError(f"MXNet's exporter gave a file that does not run, so it is not kept: {error}") from None
+
+
 def check_export(path: Path, agent: Agent) -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     options, rng, examples = onnxruntime.SessionOptions(), np.random.default_rng(0), example_inputs(agent, 16)
     options.log_severity_level, options.intra_op_num_threads = 4, 1
+    with _naming_onnx_faults():
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     for size in BATCH_SIZES:
         states: Arrays = {}
         for _ in range(STEPS_WITH_MEMORY if agent.has_memory else 2):
@@ -46,14 +58,8 @@ def check_export(path: Path, agent: Agent) -> None:
                 inputs[MASKS] = rng.random(inputs[MASKS].shape) < 0.8
                 inputs[MASKS][:, [begin for begin, _ in agent.distribution.spans]] = True
             expected = _expected(agent, inputs, rng)
-            try:
-                if not states:
-                    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            with _naming_onnx_faults():
                 given = dict(zip(expected, session.run(list(expected), model_inputs(agent, inputs)), strict=True))
-            except Exception as error:  # onnxruntime's have no common class.
-                raise InputError(
-                    f"MXNet's exporter gave a file that does not run, so it is not kept: {error}"
-                ) from None
             for name, wanted in expected.items():
                 tolerance = 1e-3 * np.abs(wanted[wanted > -1e8]).max(initial=0) + 1e-6
                 if given[name].shape != wanted.shape or not np.allclose(given[name], wanted, 1e-3, tolerance):

@@ -45,8 +45,7 @@ def add_network(builder: Builder, model: Model, inputs: dict[str, str], names: l
     """The named outputs, each as (B, width). The exporter keeps no order among several, so it gets them as one."""
     graph, weights = Graph(model.symbol), model.state()
     graph.outputs = [graph.outputs[model.output_names.index(name)] for name in names]
-    row = {name: (1, *shape) for name, shape in model.input_shapes.items()}
-    shapes = graph.shapes(row | {name: array.shape for name, array in weights.items()})
+    shapes = graph.shapes(model.shapes(1))
     widths = [math.prod(shapes[edge]) for edge in graph.outputs]
     flat = [apply("Reshape", edge, shape=(-1, width)) for edge, width in zip(graph.outputs, widths, strict=True)]
     graph.outputs = [apply("Concat", *flat, dim=1, num_args=len(flat))]

@@ -39,10 +39,9 @@ def _output_shapes(agent: Agent) -> dict[str, tuple[int, ...]]:
     if model.symbol is None:
         outputs = agent.backend.outputs(agent.normalize(example_inputs(agent, SAMPLES)), model.output_names)
         return {name: output.shape for name, output in outputs.items()}
-    known = {name: (SAMPLES, *shape) for name, shape in model.input_shapes.items()}
     graph = Graph(model.symbol)
     try:
-        shapes = graph.shapes(known | {name: weight.host.shape for name, weight in model.weights.items()})
+        shapes = graph.shapes(model.shapes(SAMPLES))
     except mx.MXNetError as error:
         raise InputError(f"The network cannot take a batch of {SAMPLES}: {reason(error)}") from None
     return {name: shapes[edge] for name, edge in zip(model.output_names, graph.outputs, strict=True)}
@@ -130,14 +129,12 @@ def rehearse(agent: Agent) -> bool:
 
 def _check_loss(agent: Agent, batch: Arrays) -> bool:
     rng, loss = np.random.default_rng(0), bind_loss(agent)
-    rows = np.arange(SAMPLES) % len(batch["actions"])
-    batch = {name: array[rows] if array.ndim else array for name, array in batch.items()}
+    batch = take(batch, np.arange(SAMPLES) % len(batch["actions"]))
     outputs = agent.backend.outputs({name: batch[name] for name in agent.model.input_shapes}, agent.model.output_names)
     outputs |= {name: outputs[name] + rng.normal(0, 0.1, outputs[name].shape) for name in ("outputs", "values")}
 
     def terms_of(rows: np.ndarray) -> Arrays:
-        some = {name: array[rows] if array.ndim else array for name, array in batch.items()}
-        terms = loss(mx.nd, to_tensors(take(outputs, rows), len(rows)), to_tensors(some, len(rows)))
+        terms = loss(mx.nd, to_tensors(take(outputs, rows), len(rows)), to_tensors(take(batch, rows), len(rows)))
         for name in (name for name, term in terms.items() if term.shape != (len(rows),)):
             raise InputError(
                 f"The loss's term {name!r} must have the shape (B,), one number for each sample. "

@@ -5,8 +5,9 @@ import pytest
 from gymnasium import spaces
 
 import helpers
-from helpers import FRAMES, VECTORS, flatten, learner, new_agent, random_batch, rows_of, tiny
+from helpers import FRAMES, VECTORS, flatten, learner, new_agent, random_batch, tiny
 from ppo_mx.algorithm.minibatches import minibatches
+from ppo_mx.arrays import take
 
 NARROW_BOX = spaces.Box(-0.1, 0.1, (2,), np.float32)
 ONE_STEP = {"epochs": 1, "num_minibatches": 1}
@@ -64,7 +65,7 @@ def test_a_learning_rate_of_zero_changes_nothing():
 def test_a_duplicated_batch_gives_the_same_update():
     once, twice = (new_agent(tiny(**ONE_STEP)) for _ in range(2))
     batch = random_batch(once, 20)
-    doubled = rows_of(batch, np.arange(40) % 20)
+    doubled = take(batch, np.arange(40) % 20)
     assert update(once, batch) == pytest.approx(update(twice, doubled), abs=1e-6)
     assert flatten(once.model.state()) == pytest.approx(flatten(twice.model.state()), abs=1e-6)
 

@@ -1,5 +1,7 @@
 """Every speed-up, against `eager`: imperative float32 Gluon with autograd."""
 
+import sys
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -13,6 +15,7 @@ from helpers import (
     needs_bfloat16,
     new_agent,
     random_batch,
+    run_process,
     tiny,
     update,
     weights,
@@ -134,3 +137,17 @@ def test_a_block_of_ones_own_gets_the_fast_path():
     graph, tilings = open_backend(agent.model, bfloat16=True)._optimized(agent.model.symbol, batch)
     assert [tiling.size for tiling in tilings.values()] == [2]
     assert "bfloat16" in graph.to_json()
+
+
+@pytest.mark.parametrize("limit", [("DNNL_MAX_CPU_ISA", "AVX2"), ("MXNET_MKLDNN_ENABLED", "0")])
+def test_frames_are_right_in_the_layouts_of_other_cpus(limit, monkeypatch):
+    monkeypatch.setenv(*limit)
+    tests = [f"{__file__}::test_float32_gradients[{case}-False]" for case in ("standardised", "ragged centered")]
+    assert "2 passed" in run_process(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *tests).stdout
+
+
+def test_frames_of_one_column_of_tiles():
+    config = tiny(conv_filters=(16,), conv_kernels=(4,), conv_strides=(4,), picture_layout="channels_first")
+    space = spaces.Box(0, 255, (2, 12, 4), np.uint8)
+    agent, plain = (new_agent(config.replace(eager=eager), space, spaces.Discrete(2)) for eager in (False, True))
+    assert max(output_errors(agent.backend, plain.backend, random_batch(agent, 3))) < 1e-5

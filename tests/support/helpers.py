@@ -62,10 +62,6 @@ def random_batch(agent, size):
     return batch | {"old_log_probs": old_log_probs(agent, batch)}
 
 
-def rows_of(batch, rows):
-    return {name: array[rows] if array.ndim else array for name, array in batch.items()}
-
-
 def learner(agent, bfloat16=False, ranks=ALONE):
     """PPO with no envs."""
     backend = open_backend(agent.model, agent.config.eager, bfloat16)

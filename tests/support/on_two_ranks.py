@@ -4,10 +4,11 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 import ppo_mx
-from helpers import flatten, learner, new_agent, random_batch, rows_of, tiny, update
+from helpers import flatten, learner, new_agent, random_batch, tiny, update
 from ppo_mx.algorithm.baseline import FittedBaseline
 from ppo_mx.algorithm.minibatches import minibatches
 from ppo_mx.algorithm.normalization import RunningMoments
+from ppo_mx.arrays import take
 from ppo_mx.backend.optimizers import merged
 from ppo_mx.parallel.ranks import ALONE, Ranks
 from ppo_mx.run.trainer import Trainer
@@ -17,7 +18,7 @@ ranks = Ranks.of_mpi_job()
 
 def results(group, rows, **settings):
     agent = new_agent(tiny(epochs=3, num_minibatches=1, **settings))
-    batch = rows_of(random_batch(agent, 20), rows)
+    batch = take(random_batch(agent, 20), rows)
     ppo = learner(agent, ranks=group)
     metrics = update(ppo, batch)
     means = merged(group.gather(ppo.optimizer.state())).get("means", {"": np.zeros(1)})
@@ -46,7 +47,7 @@ class Unshuffled:
 
 def after_two_minibatches(group, rows):
     agent = new_agent(tiny(epochs=2, num_minibatches=2))
-    batch = rows_of(random_batch(agent, 20), rows)
+    batch = take(random_batch(agent, 20), rows)
     update(learner(agent, ranks=group), batch, rng=Unshuffled())
     return flatten(agent.model.state())
 
@@ -65,7 +66,7 @@ assert [
 for optimizer in ("soap", "mxnet.optimizer:Adam"):
     agent = new_agent(tiny(epochs=3, num_minibatches=1, optimizer=optimizer))
     ppo, batch, alone = learner(agent, ranks=ranks), random_batch(agent, 20), new_agent(agent.config)
-    half = rows_of(batch, ranks.share(20))
+    half = take(batch, ranks.share(20))
     update(ppo, half)
     alone.restore(agent.state())
     resumed = learner(alone)

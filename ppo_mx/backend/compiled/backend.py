@@ -1,6 +1,5 @@
 """The fast path: trace the block and the loss, rewrite the graph, and run it in pieces."""
 
-import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -37,13 +36,14 @@ class Compiled:
         graph = Graph(symbol)
         rewrites.simplify(graph, self._model.input_shapes)
         tilings = rewrites.tile_first_convolutions(graph, self._model.input_shapes)
+        blocked = {
+            name: BlockedTiling(tiling.source, tiling.size, tiling.centered, self._bfloat16)
+            for name, tiling in tilings.items()
+            if (tiling.size, inputs[tiling.source].itemsize, self._model.context) == (4, 1, mx.cpu())
+        }
         if self._bfloat16:
-            blocked = [
-                name for name, tiling in tilings.items() if (tiling.size, inputs[tiling.source].itemsize) == (4, 1)
-            ]
-            tilings |= {name: BlockedTiling(*dataclasses.astuple(tilings[name])) for name in blocked}
             rewrites.use_bfloat16(graph, blocked)
-        return graph, tilings
+        return graph, tilings | blocked
 
     def _inference(self, inputs: Arrays, names: Sequence[str]) -> tuple[Program, Any]:
         """In float32 it reads the live weights. In bfloat16 it reads copies, which the second result renews."""
@@ -94,6 +94,7 @@ class Compiled:
         objective = mx.sym.make_loss(mx.sym.elemwise_mul(next(iter(terms.values())), weights))
         graph = Graph(mx.sym.Group([objective, table]))
         rewrites.simplify(graph, batch)
+        rewrites.use_plain_sums(graph)
         whole = with_broadcasting(graph.symbol(), self._example_shapes(batch, tilings, sequence_length))
         return Program(whole, self._weights, tilings, model.context, gradients, sequence_length), list(terms)
 

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import cv2
 import numpy as np
 
 from ppo_mx.backend.buffers import Buffer
@@ -15,6 +16,7 @@ BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 BFLOAT16_ONE = 0x3F80
 HALF_A_BFLOAT16_STEP = 0x8000
 CACHED_PIXELS = 100_000
+BLOCKS = (16, 8)  # the floats in a register of AVX-512, and of AVX2
 
 
 @dataclass(frozen=True)
@@ -55,38 +57,55 @@ class Tiling:
 
 @dataclass(frozen=True)
 class BlockedTiling(Tiling):
-    """4x4 tiles of one-byte pixels, written as bfloat16 in oneDNN's own layout.
+    """4x4 tiles of one-byte pixels, written in oneDNN's own layout.
 
-    That layout keeps 16 channels of a pixel side by side, and here those are one tile. From any other,
-    oneDNN would rearrange the frames twice for each minibatch. bfloat16 holds any byte exactly.
+    That layout keeps a block of a pixel's channels side by side, and here those are a tile, or half of one.
+    From any other, oneDNN would rearrange the frames twice for each minibatch.
     """
+
+    bfloat16: bool
+    """It holds any byte exactly."""
 
     def allocate(self, shape: tuple[int, ...], context: Any) -> Buffer:
         count, channels, rows, columns = shape
-        device = mx.nd.empty(shape, context, BFLOAT16)
-        address = ctypes.POINTER(ctypes.c_uint16)()
+        dtype, element = (BFLOAT16, ctypes.c_uint16) if self.bfloat16 else (np.float32, ctypes.c_float)
+        device, address = mx.nd.empty(shape, context, dtype), ctypes.POINTER(element)()
         mx.base.check_call(mx.base._LIB.MXNDArrayGetData(device.handle, ctypes.byref(address)))
         # An array keeps the layout of the convolution that last wrote it. There is no other way to ask for one.
         blank, kernel = (
-            mx.nd.amp_cast(mx.nd.zeros(extents), dtype=BFLOAT16)
+            mx.nd.amp_cast(mx.nd.zeros(extents), dtype=dtype)
             for extents in ((count, 16, rows + 1, columns + 1), (channels, 16, 2, 2))
         )
         with mx.autograd.train_mode():
             mx.nd.Convolution(blank, kernel, no_bias=True, kernel=(2, 2), num_filter=channels, out=device)
         device.wait_to_read()
-        host = np.ctypeslib.as_array(address, (count, channels // 16, rows, columns, 16))
-        host[0, -1, 0, -1, 1] = BFLOAT16_ONE
-        if mx.nd.amp_cast(device, dtype="float32")[0, channels - 15, 0, -1].asscalar() != 1:
+        marks = np.random.default_rng(0).integers(2, size=math.prod(shape[1:]))
+        np.ctypeslib.as_array(address, marks.shape)[:] = marks * (BFLOAT16_ONE if self.bfloat16 else 1)
+        as_read = mx.nd.amp_cast(device, dtype="float32").asnumpy()[0]
+        for block in BLOCKS:
+            if np.array_equal(np.moveaxis(as_read.reshape(-1, block, rows, columns), 1, -1).ravel(), marks):
+                host = np.ctypeslib.as_array(address, (count, channels // block, rows, columns, block))
+                return Buffer(host, context, device)
+        if self.bfloat16:
             raise RunError("oneDNN lays out bfloat16 in an unknown way on this CPU. Use --precision float32.")
-        return Buffer(host, context, device)
+        return super().allocate(shape, context)
 
     def _write(self, pictures: np.ndarray, target: np.ndarray) -> None:
-        _, _, rows, columns, _ = target.shape
-        # A tile's row is four bytes, so it moves as one word.
-        words = np.ascontiguousarray(pictures[:, :, : rows * 4, : columns * 4]).view(np.uint32)
-        floats = np.stack([words[:, :, line::4] for line in range(4)], axis=-1).view(pictures.dtype).astype(np.float32)
-        bits = floats.view(np.uint32)
+        if target.ndim == 4:
+            return super()._write(pictures, target)
+        _, _, rows, columns, block = target.shape
+        # A tile's line is four bytes, so it moves as one word. OpenCV interleaves with vector instructions.
+        words = np.ascontiguousarray(pictures[:, :, : rows * 4, : columns * 4]).view(np.int32).reshape(-1, 4, columns)
+        lines = [words[:, line] for line in range(4)]
+        blocks = [cv2.merge(lines[first : first + block // 4]) for first in range(0, 4, block // 4)]
+        floats = np.empty(target.shape, np.float32) if self.bfloat16 else target
+        for number, pixels in enumerate(blocks):
+            part = floats[:, number :: len(blocks)]
+            part[...] = pixels.view(pictures.dtype).reshape(part.shape)
         if self.centered:
             self._center(pictures, floats)
-            bits += HALF_A_BFLOAT16_STEP
-        np.right_shift(bits, 16, out=target, casting="unsafe")  # bfloat16 is the upper half of float32.
+        if self.bfloat16:
+            if self.centered:
+                floats.view(np.uint32)[...] += HALF_A_BFLOAT16_STEP
+            upper_halves = target.reshape(1, -1)  # bfloat16 is the upper half of float32.
+            cv2.split(floats.view(np.uint16).reshape(1, -1, 2), [np.empty_like(upper_halves), upper_halves])

@@ -29,6 +29,21 @@ def simplify(graph: Graph, float32_inputs: Collection[str]) -> None:
     graph.outputs = [same.get(edge, edge) for edge in graph.outputs]
 
 
+def _feeding_a_layer(graph: Graph) -> set[Node]:
+    found: set[Node] = set()
+    for node in reversed(graph.nodes()):
+        if node.op in LAYERS or node in found:
+            found.update(source for source, _ in node.inputs)
+    return found
+
+
+def use_plain_sums(graph: Graph) -> None:
+    """After the heads arrays are small, and oneDNN takes longer to set up a sum than MXNet's own kernel to end it."""
+    for node in set(graph.nodes()) - _feeding_a_layer(graph):
+        if node.op == "elemwise_add":
+            node.op = "broadcast_add"
+
+
 def _pair(node: Node, attribute: str, default: int) -> tuple[int, ...]:
     return tuple(ast.literal_eval(node.attrs.get(attribute, "()"))) or (default, default)
 
@@ -94,11 +109,7 @@ def tile_first_convolutions(graph: Graph, inputs: Collection[str]) -> dict[str, 
 
 def use_bfloat16(graph: Graph, narrow_inputs: Collection[str]) -> None:
     """Compute every convolution and dense layer but the heads in bfloat16. Weights stay float32."""
-    nodes = graph.nodes()
-    feeding_a_layer: set[Node] = set()
-    for node in reversed(nodes):
-        if node.op in LAYERS or node in feeding_a_layer:
-            feeding_a_layer.update(source for source, _ in node.inputs)
+    nodes, feeding_a_layer = graph.nodes(), _feeding_a_layer(graph)
     narrow = {node for node in nodes if node.name in narrow_inputs}
 
     def converted(edge: Edge, to_narrow: bool) -> Edge:

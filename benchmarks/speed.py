@@ -41,6 +41,7 @@ class Work:
     peers: tuple[str, ...] = (SB3,)
 
 
+ONE_AND_TWO_WORKERS = (Variant("default"), Variant("two workers", ("--workers=2",)))
 WORKS = (
     Work(
         "breakout-standard",
@@ -53,8 +54,8 @@ WORKS = (
             Variant("the atari-fast preset", preset="atari-fast"),
         ),
     ),
-    Work("cartpole", 30_720, peers=(SB3, SBX)),
-    Work("mujoco", 24_576, (Variant("default"), Variant("two workers", ("--workers=2",)))),
+    Work("cartpole", 30_720, ONE_AND_TWO_WORKERS, (SB3, SBX)),
+    Work("mujoco", 24_576, ONE_AND_TWO_WORKERS),
     Work("cartpole-memory", 4096, peers=(RECURRENT,)),
 )
 

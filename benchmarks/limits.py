@@ -22,7 +22,7 @@ from ppo_mx.envs.open import open_envs
 from ppo_mx.parallel.hardware import core_count, cpu_flags, limited_threads
 from ppo_mx.run.trainer import plan_envs
 
-SIDE, SECONDS = 1024, 2
+SIDE, STRETCHES, SECONDS = 1024, 8, 0.3
 
 
 def operations_per_step(agent: Agent) -> float:
@@ -38,14 +38,16 @@ def operations_per_step(agent: Agent) -> float:
 
 
 def _rate(work: Callable[[], object], start_together: Barrier) -> float:
-    """Calls a second."""
-    work()
-    start_together.wait()
-    began, calls = perf_counter(), 0
-    while perf_counter() - began < SECONDS:
-        work()
-        calls += 1
-    return calls / (perf_counter() - began)
+    """Calls a second, in the fastest of several stretches."""
+    rates = []
+    for _ in range(STRETCHES):
+        start_together.wait()
+        began, calls = perf_counter(), 0
+        while perf_counter() - began < SECONDS:
+            work()
+            calls += 1
+        rates.append(calls / (perf_counter() - began))
+    return max(rates)
 
 
 def _operations_per_second(precision: str, start_together: Barrier) -> float:

@@ -1,6 +1,5 @@
 """Time ppo_mx and its peers in turns, on the same work: python -m benchmarks.speed"""
 
-import itertools
 import json
 import subprocess
 import venv
@@ -41,7 +40,6 @@ class Work:
     peers: tuple[str, ...] = (SB3,)
 
 
-ONE_AND_TWO_WORKERS = (Variant("default"), Variant("two workers", ("--workers=2",)))
 WORKS = (
     Work(
         "breakout-standard",
@@ -54,8 +52,8 @@ WORKS = (
             Variant("the atari-fast preset", preset="atari-fast"),
         ),
     ),
-    Work("cartpole", 30_720, ONE_AND_TWO_WORKERS, (SB3, SBX)),
-    Work("mujoco", 24_576, ONE_AND_TWO_WORKERS),
+    Work("cartpole", 30_720, peers=(SB3, SBX)),
+    Work("mujoco", 24_576, (Variant("default"), Variant("two workers", ("--workers=2",)))),
     Work("cartpole-memory", 4096, peers=(RECURRENT,)),
 )
 
@@ -87,11 +85,20 @@ def install_peer(folder: Path) -> Path:
     return python
 
 
-def fastest_peer(python: Path, agent: str, work: Work) -> Peer:
-    thread_counts = {1, max(core_count() // 2, 1), core_count()}
-    choices = itertools.product(thread_counts, ("DummyVecEnv", "SubprocVecEnv"))
-    peers = [Peer(python, agent, *choice) for choice in choices]
-    return max(peers, key=lambda peer: peer.measure(work.preset, work.steps * 3 // 8).steps_per_second)
+def peer_choices(python: Path, agent: str, work: Work) -> list[Peer]:
+    """Each thread count, with the vector env that wins a short trial. On a noisy machine that trial can mislead."""
+
+    def trial(peer: Peer) -> float:
+        return peer.measure(work.preset, work.steps * 3 // 8).steps_per_second
+
+    return [
+        max((Peer(python, agent, threads, vector_env) for vector_env in ("DummyVecEnv", "SubprocVecEnv")), key=trial)
+        for threads in sorted({1, max(core_count() // 2, 1), core_count()})
+    ]
+
+
+def median_speed(runs: list[Measurement]) -> float:
+    return median(run.steps_per_second for run in runs)
 
 
 def describe(name: str, runs: list[Measurement], by_peer: list[list[Measurement]]) -> list[str]:
@@ -102,7 +109,7 @@ def describe(name: str, runs: list[Measurement], by_peer: list[list[Measurement]
     shares = [f"{median(run.phase_shares[phase] for run in runs):.0%}" for phase in runs[0].phase_shares]
     return [
         name,
-        f"{median(run.steps_per_second for run in runs):,.0f}",
+        f"{median_speed(runs):,.0f}",
         *map(ratio, by_peer),
         f"{max(run.peak_megabytes for run in runs):,.0f}",
         f"{median(run.start_up_seconds for run in runs):.1f}",
@@ -111,26 +118,33 @@ def describe(name: str, runs: list[Measurement], by_peer: list[list[Measurement]
 
 
 def main(rounds: int = 3, only: tuple[str, ...] = (), peer_venv: Path = Path(".venv-peer")) -> None:
-    """Print medians over the rounds. Each ratio is taken within its round. --only names presets."""
+    """Print medians over the rounds. Each ratio is taken within its round, over the peer's fastest thread count.
+
+    --only names presets.
+    """
     python = install_peer(peer_venv)
     print(f"{hardware()}\n")
     for work in (work for work in WORKS if work.preset in only or not only):
-        peers = [fastest_peer(python, agent, work) for agent in work.peers]
-        peer_runs: dict[str, list[Measurement]] = {
-            f"{p.agent} ({p.vector_env}, threads {p.threads})": [] for p in peers
+        peer_runs: dict[Peer, list[Measurement]] = {
+            peer: [] for agent in work.peers for peer in peer_choices(python, agent, work)
         }
         our_runs: dict[str, list[Measurement]] = {variant.name: [] for variant in work.variants}
         for number in range(rounds):
             say(f"{work.preset}: round {number + 1} of {rounds}")
-            for peer, runs in zip(peers, peer_runs.values(), strict=True):
+            for peer, runs in peer_runs.items():
                 runs.append(peer.measure(work.preset, work.steps))
             for variant in work.variants:
                 steps = work.steps * (2 if variant.preset else 1)
                 our_runs[variant.name].append(measure(variant.preset or work.preset, steps, variant.flags))
+        fastest = [
+            max((runs for peer, runs in peer_runs.items() if peer.agent == agent), key=median_speed)
+            for agent in work.peers
+        ]
+        named = {f"{peer.agent} ({peer.vector_env}, threads {peer.threads})": runs for peer, runs in peer_runs.items()}
         ratios = [f"Over {agent} (range)" for agent in work.peers]
         print_table(
             [work.preset, "Steps/s", *ratios, "Peak MB", "Start-up, s", "Env / inference / update / rest"],
-            [describe(name, runs, list(peer_runs.values())) for name, runs in (peer_runs | our_runs).items()],
+            [describe(name, runs, fastest) for name, runs in (named | our_runs).items()],
         )
         print_limits(work.preset)
 

@@ -1,6 +1,7 @@
 """Writing pictures into the memory, and in the layout, that the first layer reads."""
 
 import ctypes
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,13 @@ class Tiling:
             self._center(pictures, target)
 
 
+@functools.cache
+def _line_order(channels: int, rows: int, columns: int, block: int) -> np.ndarray:
+    """For each tile's line in the blocked layout, its place in the picture."""
+    places = np.arange(channels * rows * 4 * columns).reshape(channels, rows, -1, block // 4, columns)
+    return places.transpose(0, 2, 1, 4, 3).ravel()
+
+
 @dataclass(frozen=True)
 class BlockedTiling(Tiling):
     """4x4 tiles of one-byte pixels, written in oneDNN's own layout.
@@ -93,15 +101,12 @@ class BlockedTiling(Tiling):
     def _write(self, pictures: np.ndarray, target: np.ndarray) -> None:
         if target.ndim == 4:
             return super()._write(pictures, target)
-        _, _, rows, columns, block = target.shape
-        # A tile's line is four bytes, so it moves as one word. OpenCV interleaves with vector instructions.
-        words = np.ascontiguousarray(pictures[:, :, : rows * 4, : columns * 4]).view(np.int32).reshape(-1, 4, columns)
-        lines = [words[:, line] for line in range(4)]
-        blocks = [cv2.merge(lines[first : first + block // 4]) for first in range(0, 4, block // 4)]
+        count, _, rows, columns, block = target.shape
+        # A tile's line is four bytes, so it moves as one word.
+        words = np.ascontiguousarray(pictures[:, :, : rows * 4, : columns * 4]).view(np.int32).reshape(count, -1)
+        ordered = words.take(_line_order(pictures.shape[1], rows, columns, block), 1, mode="wrap")
         floats = np.empty(target.shape, np.float32) if self.bfloat16 else target
-        for number, pixels in enumerate(blocks):
-            part = floats[:, number :: len(blocks)]
-            part[...] = pixels.view(pictures.dtype).reshape(part.shape)
+        floats[...] = ordered.view(pictures.dtype).reshape(target.shape)
         if self.centered:
             self._center(pictures, floats)
         if self.bfloat16:

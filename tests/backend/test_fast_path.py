@@ -39,6 +39,24 @@ def own_block(num_outputs):
     return ActorCritic(num_outputs, trunk, shared_trunk=True, input_scale=1 / 255)
 
 
+class TangledTrunk(mx.gluon.HybridBlock):
+    """One layer used twice, one with no bias, and a tanh whose input is also read by a sum."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.twice, self.last = nn.Dense(8, use_bias=False), nn.Dense(8), nn.Dense(8)
+
+    def hybrid_forward(self, F, features):
+        for layer in (self.first, self.twice, self.twice):
+            features = F.Activation(layer(features), "tanh")
+        features = self.last(features)
+        return features + self.twice(F.Activation(features, "tanh"))
+
+
+def tangled_block(num_outputs):
+    return ActorCritic(num_outputs, TangledTrunk, shared_trunk=True)
+
+
 CASES = {
     "mlp": (VECTORS, spaces.Discrete(3), {"value_clip_range": 0.2, "weight_decay": 0.01}),
     "gaussian": (VECTORS, spaces.Box(-1, 1, (2,)), {"value_loss": "huber"}),
@@ -50,6 +68,8 @@ CASES = {
     "standardised": (FRAMES, spaces.Discrete(4), {"normalize_pictures": True, "layer_norm": True}),
     "parts": (spaces.Dict(a=FRAMES, b=VECTORS), spaces.Tuple([spaces.Discrete(2), VECTORS]), {"epsilon": 0.2}),
     "gsde": (VECTORS, VECTORS, {"gsde_interval": 4}),
+    "shared": (VECTORS, spaces.Discrete(3), {"shared_trunk": True}),
+    "tangled": (VECTORS, spaces.Discrete(3), {"network_factory": tangled_block}),
     "own block": (FRAMES, spaces.Discrete(4), {"network_factory": own_block}),
 }
 
@@ -97,6 +117,16 @@ def test_float32_gradients(case, in_pieces, monkeypatch):
     expected = updated(plain, batch)
     for name, gradient in updated(agent, batch).items():
         assert error(gradient, expected[name]) < 1e-4, name
+
+
+@pytest.mark.parametrize(("flags", "sigmoids"), [({"avx2"}, (4, 2, 3, 3)), ({"avx512bw"}, (0, 0, 0, 0))])
+def test_tanh_between_dense_layers_becomes_a_sigmoid_without_avx512(flags, sigmoids, monkeypatch):
+    graphs, program = [], compiled.Program
+    monkeypatch.setattr(compiled, "cpu_flags", lambda: flags)
+    monkeypatch.setattr(compiled, "Program", lambda symbol, *rest: graphs.append(symbol) or program(symbol, *rest))
+    for case, count in zip(("mlp", "shared", "gsde", "tangled"), sigmoids, strict=True):
+        test_float32_gradients(case, False, monkeypatch)
+        assert graphs[-1].tojson().count('"sigmoid"') == count, case
 
 
 def test_buffers_that_the_device_does_not_share_give_the_same_run(train, monkeypatch):

@@ -16,6 +16,7 @@ from ppo_mx.backend.graph import Graph, with_broadcasting
 from ppo_mx.backend.interface import Gradient, Loss
 from ppo_mx.backend.memory import SEQUENCE_PLACES, SEQUENCE_ROWS
 from ppo_mx.backend.model import Model
+from ppo_mx.parallel.hardware import cpu_flags
 
 # Larger batches run in pieces of about this many input floats: as fast, in a fraction of the memory.
 PIECE_FLOATS = 5_000_000
@@ -95,6 +96,8 @@ class Compiled:
         graph = Graph(mx.sym.Group([objective, table]))
         rewrites.simplify(graph, batch)
         rewrites.use_plain_sums(graph)
+        if model.context == mx.cpu() and "avx512bw" not in cpu_flags():
+            rewrites.use_sigmoids_for_tanh(graph)
         whole = with_broadcasting(graph.symbol(), self._example_shapes(batch, tilings, sequence_length))
         return Program(whole, self._weights, tilings, model.context, gradients, sequence_length), list(terms)
 

@@ -38,10 +38,36 @@ def _feeding_a_layer(graph: Graph) -> set[Node]:
 
 
 def use_plain_sums(graph: Graph) -> None:
-    """After the heads arrays are small, and oneDNN takes longer to set up a sum than MXNet's own kernel to end it."""
+    """Give the loss's sums to MXNet's own kernel. Their arrays are small, and oneDNN is slow to set up."""
     for node in set(graph.nodes()) - _feeding_a_layer(graph):
         if node.op == "elemwise_add":
             node.op = "broadcast_add"
+
+
+def _doubled(edge: Edge) -> Edge:
+    node = edge[0]
+    if node.op == "_mul_scalar":
+        return apply("_mul_scalar", *node.inputs, scalar=2 * float(node.attrs["scalar"]))
+    return apply("_mul_scalar", edge, scalar=2)
+
+
+def use_sigmoids_for_tanh(graph: Graph) -> None:
+    """Between dense layers, tanh(x) is 2 (sigmoid(2 x) - 1/2) with both factors moved into the layers' weights.
+
+    Without AVX-512 oneDNN gathers its tanh from a table, which takes over 40% of a small network's gradient.
+    """
+    for node in graph.nodes():
+        if node.op != "Activation" or node.attrs["act_type"] != "tanh":
+            continue
+        before, after = node.inputs[0][0], graph.consumers(node)
+        between_layers = all(layer.op == "FullyConnected" for layer in (before, *after))
+        read_elsewhere = graph.consumers(before) != [node] or {(before, 0), (node, 0)} & {*graph.outputs}
+        if between_layers and not read_elsewhere and all((node, 0) not in layer.inputs[1:] for layer in after):
+            before.inputs[1:] = map(_doubled, before.inputs[1:])
+            node.attrs["act_type"] = "sigmoid"
+            centered = apply("_minus_scalar", (node, 0), scalar=0.5)
+            for layer in after:
+                layer.inputs[:2] = centered, _doubled(layer.inputs[1])
 
 
 def _pair(node: Node, attribute: str, default: int) -> tuple[int, ...]:

@@ -4,17 +4,16 @@ MXNet's own operators for these are not vectorised, and calling one takes longer
 """
 
 import itertools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppo_mx.backend.buffers import FlatArrays
 from ppo_mx.backend.model import Model
+from ppo_mx.backend.moments import adam_correction, adam_direction, decay_towards, flush
 from ppo_mx.config import Config
 
-# The moments of a dead unit decay into denormal floats, on which CPUs are many times slower.
-FLUSH_INTERVAL, NEGLIGIBLE = 100, 1e-30
+FLUSH_INTERVAL = 100
 MOMENTS = {"adam": ("means", "variances"), "rmsprop": ("variances",), "sgd": ("momenta",)}
 CACHED_WEIGHTS = 32_768
 
@@ -27,11 +26,6 @@ class _Stretch(NamedTuple):
     moments: list[np.ndarray]
     lr_mult: float
     wd_mult: float
-
-
-def _decay_towards(moment: np.ndarray, decay: float, sample: np.ndarray) -> None:
-    moment *= decay
-    moment += (1 - decay) * sample
 
 
 class FlatRule:
@@ -53,15 +47,14 @@ class FlatRule:
     def apply(self, count: int, learning_rate: float, gradient_scale: float) -> None:
         config = self._config
         if config.optimizer == "adam":
-            learning_rate *= math.sqrt(1 - config.adam_beta2**count) / (1 - config.adam_beta1**count)
+            learning_rate *= adam_correction(count, config)
         for weights, gradient, moments, lr_mult, wd_mult in self._stretches:
             gradient = gradient if gradient_scale == 1 else gradient * gradient_scale
             if config.weight_decay:
                 gradient = gradient + config.weight_decay * wd_mult * weights
             weights -= self._descent(gradient, learning_rate * lr_mult, moments)
         if count % FLUSH_INTERVAL == 0:
-            for moment in self._moments.values():
-                moment[np.abs(moment) < NEGLIGIBLE] = 0
+            flush(*self._moments.values())
 
     def _descent(self, gradient: np.ndarray, rate: float, moments: list[np.ndarray]) -> np.ndarray:
         """Update the moments, and return what to take from the weights."""
@@ -71,12 +64,10 @@ class FlatRule:
             moments[0] -= rate * gradient
             return -moments[0]
         if config.optimizer == "rmsprop":
-            _decay_towards(moments[0], config.rmsprop_decay, np.square(gradient))
+            decay_towards(moments[0], config.rmsprop_decay, np.square(gradient))
             return rate * gradient / np.sqrt(moments[0] + config.adam_epsilon)
         mean, variance = moments
-        _decay_towards(mean, config.adam_beta1, gradient)
-        _decay_towards(variance, config.adam_beta2, np.square(gradient))
-        return rate * mean / (np.sqrt(variance) + config.adam_epsilon)
+        return rate * adam_direction(gradient, mean, variance, config)
 
     def _shares(self) -> dict[str, tuple[slice, slice]]:
         """For each parameter of which this rank has a share: where that lies in our moments, and in the parameter."""

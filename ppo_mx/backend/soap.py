@@ -8,13 +8,13 @@ import numpy as np
 
 from ppo_mx.backend.buffers import FlatArrays
 from ppo_mx.backend.model import Model
+from ppo_mx.backend.moments import NEGLIGIBLE, adam_correction, adam_direction, decay_towards, flush
 from ppo_mx.config import Config
 
 LONGEST_AXIS = 512  # Rotating along an axis costs its length for each weight, so a longer one is split in two.
 COVARIANCE_INTERVAL, COVARIANCE_DECAY = 2, 0.98
 BASIS_INTERVAL = 20
 WARM_UP_STEPS = 50  # The first bases come from a few gradients, and are poor.
-NEGLIGIBLE = 1e-30
 
 
 def factored(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -47,8 +47,7 @@ class Soap:
 
     def apply(self, count: int, learning_rate: float, gradient_scale: float) -> None:
         config = self._config
-        learning_rate *= math.sqrt(1 - config.adam_beta2**count) / (1 - config.adam_beta1**count)
-        learning_rate *= min(count / WARM_UP_STEPS, 1)
+        learning_rate *= adam_correction(count, config) * min(count / WARM_UP_STEPS, 1)
         for name, state in self._states.items():
             weight, parameter = self._model.trained.parts[name].host, self._model.parameters[name]
             gradient = self._gradients.parts[name].host * np.float32(gradient_scale)
@@ -59,12 +58,8 @@ class Soap:
                 _add_covariances(state, gradient)
             if count == 1 or count % BASIS_INTERVAL == 0:
                 _renew_bases(state, exactly=count == 1)
-            rotated = _rotated(gradient, state["bases"])
-            state["mean"] += (1 - config.adam_beta1) * (rotated - state["mean"])
-            state["variance"] += (1 - config.adam_beta2) * (np.square(rotated) - state["variance"])
-            step = _rotated(
-                state["mean"] / (np.sqrt(state["variance"]) + config.adam_epsilon), state["bases"], back=True
-            )
+            direction = adam_direction(_rotated(gradient, state["bases"]), state["mean"], state["variance"], config)
+            step = _rotated(direction, state["bases"], back=True)
             weight -= learning_rate * parameter.lr_mult * step.reshape(weight.shape)
 
     def state(self) -> dict[str, Any]:
@@ -89,7 +84,7 @@ def _add_covariances(state: dict[str, Any], gradient: np.ndarray) -> None:
     for axis, covariance in enumerate(state["covariances"]):
         if covariance is not None:
             fibres = np.moveaxis(gradient, axis, 0).reshape(len(covariance), -1)
-            covariance += (1 - COVARIANCE_DECAY) * (fibres @ fibres.T - covariance)
+            decay_towards(covariance, COVARIANCE_DECAY, fibres @ fibres.T)
 
 
 def _renew_bases(state: dict[str, Any], exactly: bool) -> None:
@@ -98,7 +93,7 @@ def _renew_bases(state: dict[str, Any], exactly: bool) -> None:
     for axis, covariance in enumerate(state["covariances"]):
         if covariance is None:
             continue
-        covariance[np.abs(covariance) < NEGLIGIBLE] = 0  # Denormal floats are slow.
+        flush(covariance)
         scaled = covariance / (np.trace(covariance) + NEGLIGIBLE) + 1e-9 * np.eye(len(covariance), dtype=np.float32)
         if exactly:
             basis = np.linalg.eigh(scaled)[1][:, ::-1]
@@ -109,5 +104,4 @@ def _renew_bases(state: dict[str, Any], exactly: bool) -> None:
             basis = np.linalg.qr(product[:, order])[0]
         state["bases"][axis] = np.ascontiguousarray(np.where(np.abs(basis) < 1e-12, 0, basis))
     state["mean"] = _rotated(mean, state["bases"])
-    for moment in (state["mean"], state["variance"]):
-        moment[np.abs(moment) < NEGLIGIBLE] = 0
+    flush(state["mean"], state["variance"])

@@ -1,0 +1,32 @@
+"""The decaying means that optimisers keep."""
+
+import math
+
+import numpy as np
+
+from ppo_mx.config import Config
+
+NEGLIGIBLE = 1e-30
+
+
+def decay_towards(moment: np.ndarray, decay: float, sample: np.ndarray) -> None:
+    moment *= decay
+    moment += (1 - decay) * sample
+
+
+def flush(*moments: np.ndarray) -> None:
+    """Those of a dead unit decay into denormal floats, on which CPUs are many times slower."""
+    for moment in moments:
+        moment[np.abs(moment) < NEGLIGIBLE] = 0
+
+
+def adam_direction(gradient: np.ndarray, mean: np.ndarray, variance: np.ndarray, config: Config) -> np.ndarray:
+    """It updates both moments. `adam_correction` belongs in the rate."""
+    decay_towards(mean, config.adam_beta1, gradient)
+    decay_towards(variance, config.adam_beta2, np.square(gradient))
+    return mean / (np.sqrt(variance) + config.adam_epsilon)
+
+
+def adam_correction(count: int, config: Config) -> float:
+    """For moments that began at 0, `count` steps ago."""
+    return math.sqrt(1 - config.adam_beta2**count) / (1 - config.adam_beta1**count)

@@ -22,6 +22,7 @@ PEER_PACKAGES = (
     ["stable-baselines3==2.9.2", "sb3-contrib", "sbx-rl", "gymnasium[atari,mujoco]", "opencv-python-headless"],
 )
 SB3, SBX, RECURRENT = "stable_baselines3.PPO", "sbx.PPO", "sb3_contrib.RecurrentPPO"
+IDEA = str(Path(__file__).parents[1] / "experiments/ideas/dual_clip.py")
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ WORKS = (
         8192,
         (
             Variant("default"),
-            Variant("float32", ("--precision=float32",)),
+            *[Variant("float32", ("--precision=float32",))] * hardware()["bfloat16"],
+            Variant("centred pictures", ("--center-pictures",)),
             Variant("one process", ("--workers=1",)),
             Variant("the breakout preset, which does less work a step", preset="breakout"),
             Variant("the atari-fast preset", preset="atari-fast"),
@@ -54,6 +56,16 @@ WORKS = (
     ),
     Work("cartpole", 30_720, peers=(SB3, SBX)),
     Work("mujoco", 24_576, (Variant("default"), Variant("two workers", ("--workers=2",)))),
+    Work(
+        "discrete",
+        20_480,
+        (
+            Variant("default"),
+            Variant("a loss of one's own", preset=IDEA),
+            Variant("that loss, eager", ("--eager",), IDEA),
+        ),
+        peers=(),
+    ),
     Work("cartpole-memory", 4096, peers=(RECURRENT,)),
 )
 

@@ -13,6 +13,7 @@ from ppo_mx.envs.observations import Misfit
 from ppo_mx.envs.replay import DID_NOT_REPEAT, Tape, too_long
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError
+from ppo_mx.seeds import Stream
 
 
 def is_pausable(env: Any) -> bool:
@@ -70,11 +71,12 @@ class NativeEnvs:
         """Unless the env is pausable, every env must be active."""
         rewards, terminated, endings = self._advance(self.spaces.actions.pack(samples), active)
         if is_pausable(self._env):
+            may_be_replayed = self._plan.stream == Stream.TRAINING
             due = [
                 active[ending.row]
                 for ending in endings
                 if ending.length == self._plan.max_steps
-                or self._tapes[active[ending.row]].steps >= self._env.steps_between_seeds
+                or (may_be_replayed and self._tapes[active[ending.row]].steps >= self._env.steps_between_seeds)
             ]
             if due:
                 self._seed(due)

@@ -22,8 +22,8 @@ from ppo_mx.parallel.ranks import ALONE, Ranks, split_evenly
 from ppo_mx.run.episodes import mean_of_known
 
 MAX_ENVS = 10
-# Native envs play in groups, so that some emulate while the network serves another. No score depends on the cores.
-MAX_NATIVE_ENVS, NATIVE_GROUP = 20, 5
+MAX_NATIVE_ENVS = 100  # With fewer, the envs that meet several long games play on alone, and the cores idle.
+NATIVE_GROUPS = 2  # One emulates while the network serves the other. No score depends on the cores.
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def evaluate(
     config, is_native = experiment.config, evaluates_natively(experiment.config)
     count = min(config.eval_episodes, MAX_NATIVE_ENVS if is_native else MAX_ENVS)
     quotas = [len(part) for part in split_evenly(config.eval_episodes, count)]
-    parts = split_evenly(count, math.ceil(count / NATIVE_GROUP) if is_native else ranks.count)
+    parts = split_evenly(count, NATIVE_GROUPS if is_native else ranks.count)
 
     def choose(group: _Group) -> np.ndarray:
         before_step()
@@ -128,7 +128,7 @@ def evaluate(
     groups = []
     with ranks.together(), ExitStack() as cleanup:
         for number in (number for number in ranks.share(len(parts)) if parts[number]):
-            plan = EnvPlan(parts[number], config.seed, stream, config.eval_max_steps, NATIVE_GROUP, env_state)
+            plan = EnvPlan(parts[number], config.seed, stream, config.eval_max_steps, len(parts[number]), env_state)
             envs = cleanup.enter_context(closing(open_envs(experiment, plan)))
             agent.spaces.check_same(envs.spaces)
             rng = seeds.generator(config.seed, stream, number)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ppo_mx
-from atari import AtariConfig, make_env
+from atari import AtariConfig, make_env, native
 from atari.games import find_game
 from atari.signals import learner_signals
 from command import PPO_MX
@@ -137,3 +137,12 @@ def test_a_native_score_does_not_depend_on_the_cores_or_the_threads(cli):
     alone = run_process("taskset", "--cpu-list", min(os.sched_getaffinity(0)), *command)
     assert json.loads(alone.stdout)["lengths"] == score["lengths"]
     assert len(set(score["lengths"])) > 2
+
+
+def test_a_native_score_does_not_depend_on_how_often_training_reseeds(cli, monkeypatch):
+    cli("train", "atari", *TINY_FLAGS, "--total-steps=32", "--run-dir=run", "--sticky-actions=0.25")
+    monkeypatch.setattr("ppo_mx.run.evaluation.MAX_NATIVE_ENVS", 1)
+    lengths = ppo_mx.evaluate("run", episodes=3)["lengths"]
+    monkeypatch.setattr(native, "REPLAYED_STEPS", 0)
+    monkeypatch.setattr(native, "FEWEST_STEPS_BETWEEN_SEEDS", 1)
+    assert ppo_mx.evaluate("run", episodes=3)["lengths"] == lengths

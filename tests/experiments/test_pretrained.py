@@ -13,7 +13,7 @@ from helpers import ROOT, run_process
 from ppo_mx.run_folder.folder import RunFolder
 
 # The least to score within 600 steps. Random play scores under 2 in a whole game of Breakout, and loses at Pong.
-OPENING_SCORES = {"breakout": 20, "pong": 4}
+OPENING_SCORES = {"breakout": 20, "breakout-sticky": 10, "pong": 4}
 
 
 @pytest.mark.parametrize("name", OPENING_SCORES)

@@ -41,6 +41,26 @@ def test_both_back_ends_give_the_same_frames_and_rewards(settings):
         assert rewarded
 
 
+@pytest.mark.parametrize("chance", [0, 0.25])
+@pytest.mark.parametrize("num_envs", [None, 1], ids=["wrappers", "native"])
+def test_sticky_actions_lose_that_share_of_one_frame_taps(num_envs, chance):
+    """With no ball served, only the paddle can change the picture."""
+    noop, right, left, taps = 0, 2, 3, 400
+    bare = {"frame_skip": 1, "frame_stack": 1, "max_pool": False, "noop_max": 0, "fire_on_reset": False}
+    with closing(make_env(AtariConfig(sticky_actions=chance, **bare), num_envs=num_envs)) as env:
+
+        def paddle_after(first):
+            for action in [first] + [noop] * 11:
+                frames = env.step(np.array([action]) if num_envs else action)[0]
+            return np.average(range(5, 79), weights=frames.squeeze()[76, 5:79])
+
+        env.reset(seed=1)
+        places = [paddle_after(noop)]
+        for _ in range(taps):
+            places.append(paddle_after(right if places[-1] < 42 else left))
+    assert np.mean(np.diff(places) == 0) == pytest.approx(chance, rel=0.2)
+
+
 def test_fresh_starts_serve_every_ball_of_each_env():
     with closing(make_env(AtariConfig(fresh_start_on_life_loss=True), num_envs=2)) as games:
         games.reset(seed=[1, 2])

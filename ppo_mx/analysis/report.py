@@ -203,6 +203,7 @@ class Report:
                     yield f"Warning: on {env} the protocols differ in {name}: {', '.join(values)}."
         for method, results in self.methods.items():
             yield from _gaps(method, results, self.envs)
+            yield from _time_limits(method, results, self.envs)
 
 
 def _protocol(result: Result) -> dict[str, Any]:
@@ -223,5 +224,19 @@ def _gaps(method: str, results: list[Result], envs: list[str]) -> Iterator[str]:
         yield f"Warning: {method} has too few seeds for a sound interval, under {FEW_SEEDS}, on {', '.join(few)}."
     if len(set(seeds.values()) - {0}) > 1:
         yield f"Warning: {method} has more seeds on some envs, which weigh more in its interquartile mean."
-    if capped := sum(result.details.get("capped") or 0 for result in results):
-        yield f"Note: a time limit ended {capped:.0f} of the episodes of {method}."
+
+
+def _time_limits(method: str, results: list[Result], envs: list[str]) -> Iterator[str]:
+    def total(name: str, env: str) -> float:
+        return sum(result.details.get(name) or 0 for result in results if result.env == env)
+
+    capped = {env: count for env in envs if (count := total("capped", env))}
+    if capped:
+        counts = ", ".join(f"{env} ({count:,.0f})" for env, count in capped.items())
+        yield f"Note: a time limit ended episodes of {method} on {counts}."
+    stalled = [game for game in statistics.ATARI_5 if capped.get(game, 0) > total("episodes", game) / 2]
+    if stalled and {result.env for result in results} >= statistics.ATARI_5.keys():
+        yield (
+            f"Warning: most games of {method} on {', '.join(stalled)} ran to the time limit, "
+            "so its Atari-5 score may reward stalling."
+        )

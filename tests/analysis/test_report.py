@@ -12,12 +12,13 @@ from ppo_mx.config.experiment import Experiment
 from ppo_mx.run_folder.folder import RunFolder
 
 
-def write_run(name, score, **settings):
+def write_run(name, score, capped=0, **settings):
     folder, experiment = RunFolder(Path("runs", name)), Experiment(AtariConfig(**settings)._settled())
     folder.path.mkdir(parents=True)
     folder.write_experiment(experiment.to_data(), experiment.code)
     folder.metrics.path.write_text(f"step,return_mean\n10,0\n20,{score}\n")
-    (folder.path / "score.json").write_text(json.dumps({"mean_return": score, "step": 20, "episodes": 100}))
+    details = {"mean_return": score, "step": 20, "episodes": 100, "capped": capped}
+    (folder.path / "score.json").write_text(json.dumps(details))
 
 
 def numbers(cli):
@@ -46,6 +47,15 @@ def test_atari_5_of_published_scores(cli):
         write_run(str(number), score, env=game, sticky_actions=0.25)
     assert numbers(cli)["Atari-5, percent", "", "ppo"] == pytest.approx(68.8, abs=0.05)
     assert len(reference_scores()) == 57
+
+
+@pytest.mark.parametrize(("capped", "warned"), [(50, False), (51, True)])
+def test_an_atari_5_score_that_rests_on_capped_games_is_flagged(cli, capped, warned):
+    for game in statistics.ATARI_5:
+        write_run(game, 0, capped={"DoubleDunk": capped, "Qbert": 3}.get(game, 0), env=game)
+    notes = cli("report", "runs").err
+    assert f"a time limit ended episodes of ppo on DoubleDunk ({capped}), Qbert (3)." in notes
+    assert ("most games of ppo on DoubleDunk ran to the time limit" in notes) == warned
 
 
 def test_methods_are_compared_and_gaps_are_named(cli):

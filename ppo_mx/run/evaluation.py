@@ -20,6 +20,7 @@ from ppo_mx.envs.open import evaluates_natively, open_envs
 from ppo_mx.errors import RunError
 from ppo_mx.parallel.ranks import ALONE, Ranks, split_evenly
 from ppo_mx.run.episodes import mean_of_known
+from ppo_mx.run.progress import EvaluationProgress
 
 MAX_ENVS = 10
 MAX_NATIVE_ENVS = 100  # With fewer, the envs that meet several long games play on alone, and the cores idle.
@@ -64,6 +65,7 @@ class _Group:
         self.envs, self._agent, self._quotas, self._rng = envs, agent, quotas, rng
         self.active = list(range(len(quotas)))
         self.played: list[list[Ending]] = [[] for _ in quotas]
+        self.steps = self.episodes_ended = 0
         self._inputs = agent.blank_inputs(len(quotas))
 
     def reset(self) -> None:
@@ -80,6 +82,8 @@ class _Group:
         if not np.isfinite(steps.rewards).all():
             raise self._fault(int(np.isfinite(steps.rewards).argmin()), "a NaN or infinite reward")
         self._see(steps.observations)
+        self.steps += len(self.active)
+        self.episodes_ended += len(steps.endings)
         for ending in steps.endings:
             self.played[self.active[ending.row]].append(ending._replace(observation={}))
             if STATES in self._inputs:
@@ -114,18 +118,21 @@ def evaluate(
     env_state: Sequence[Any] = (),
     ranks: Ranks = ALONE,
     before_step: Callable[[], None] = lambda: None,
+    progress: EvaluationProgress | None = None,
 ) -> Evaluation:
     """By the experiment's `seed` and `eval_*` settings."""
     config, is_native = experiment.config, evaluates_natively(experiment.config)
     count = min(config.eval_episodes, MAX_NATIVE_ENVS if is_native else MAX_ENVS)
     quotas = [len(part) for part in split_evenly(config.eval_episodes, count)]
     parts = split_evenly(count, NATIVE_GROUPS if is_native else ranks.count)
+    groups: list[_Group] = []
 
     def choose(group: _Group) -> np.ndarray:
         before_step()
+        if progress:
+            progress.show(sum(each.episodes_ended for each in groups), sum(each.steps for each in groups))
         return group.choose(config.eval_deterministic)
 
-    groups = []
     with ranks.together(), ExitStack() as cleanup:
         for number in (number for number in ranks.share(len(parts)) if parts[number]):
             plan = EnvPlan(parts[number], config.seed, stream, config.eval_max_steps, len(parts[number]), env_state)

@@ -2,12 +2,15 @@
 
 import sys
 from datetime import timedelta
+from time import monotonic
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ppo_mx.messages import say
 from ppo_mx.run_folder.tables import Row
+
+EVALUATION_NOTE_SECONDS = 60
 
 
 class ProgressReport:
@@ -46,3 +49,15 @@ class ProgressReport:
     def close(self) -> None:
         if self._on_terminal:
             self._bar.stop()
+
+
+class EvaluationProgress:
+    """An agent that stalls can take half an hour to score, which would look like a hang."""
+
+    def __init__(self, episodes: int) -> None:
+        self._episodes, self._noted_at = episodes, monotonic()
+
+    def show(self, episodes_ended: int, steps: int) -> None:
+        if monotonic() - self._noted_at >= EVALUATION_NOTE_SECONDS:
+            self._noted_at = monotonic()
+            say(f"Evaluating: {episodes_ended:,}/{self._episodes:,} episodes ended after {steps:,} steps")

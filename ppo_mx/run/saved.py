@@ -19,6 +19,7 @@ from ppo_mx.errors import InputError
 from ppo_mx.messages import say
 from ppo_mx.parallel.hardware import limited_threads
 from ppo_mx.run.evaluation import evaluate
+from ppo_mx.run.progress import EvaluationProgress
 from ppo_mx.run.resources import choose_threads
 from ppo_mx.run_folder import archive
 from ppo_mx.run_folder.folder import CONFIG, MODULES, PathLike, RunFolder
@@ -125,8 +126,9 @@ class SavedAgent:
         config = experiment.config
         # Native envs need the cores more, and the network's rounding would depend on its threads.
         threads = 1 if evaluates_natively(config) else choose_threads(config, self.agent.spaces.observations)
+        stream, progress = seeds.Stream.FINAL_EVALUATION, EvaluationProgress(config.eval_episodes)
         with experiment.code.in_use(), limited_threads(threads):
-            evaluation = evaluate(self.agent, experiment, seeds.Stream.FINAL_EVALUATION, self.env_state)
+            evaluation = evaluate(self.agent, experiment, stream, self.env_state, progress=progress)
         played = {"step": self.step, "seed": config.seed, "deterministic": config.eval_deterministic}
         saved, used = with_defaults(self.settings), experiment.to_data()
         changed = {name: used[name] for name in changes if used[name] != saved.get(name)}

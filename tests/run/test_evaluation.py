@@ -25,6 +25,15 @@ def test_an_endless_env_ends_at_the_cap(cli, train):
     assert "deterministic actions: mean return 7.00 +- 0.00 over 3 episodes, 3 capped" in outcome.out
 
 
+def test_a_long_evaluation_notes_its_progress(cli, train, monkeypatch):
+    run = train(env=toy("Endless"), eval_max_steps=7)
+    assert "Evaluating" not in cli("evaluate", run, "--episodes=20").err
+    monkeypatch.setattr("ppo_mx.run.progress.EVALUATION_NOTE_SECONDS", 0)
+    outcome = cli("evaluate", run, "--episodes=20", "--json")
+    assert "Evaluating: 10/20 episodes ended after 70 steps" in outcome.err
+    assert json.loads(outcome.out)["mean_return"] == 7
+
+
 def test_short_episodes_are_not_favoured(cli, train):
     result = json.loads(cli("evaluate", train(env=toy("ShortOrLong")), "--episodes=200", "--json").out)
     assert result["lengths"].count(20) == pytest.approx(100, abs=20)

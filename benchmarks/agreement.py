@@ -12,11 +12,12 @@ import tyro
 
 from benchmarks.measure import preset_config, print_table
 from benchmarks.speed import install_peer
+from ppo_mx import ppo_loss
 from ppo_mx.algorithm.agent import Agent
+from ppo_mx.algorithm.fitting import MAIN
 from ppo_mx.algorithm.ppo import PPO
-from ppo_mx.algorithm.targets import make_batch
+from ppo_mx.algorithm.targets import fill_values
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.config.schedules import scheduled_values
 from ppo_mx.envs.open import open_envs
 from ppo_mx.run.trainer import plan_envs
 
@@ -30,39 +31,41 @@ def flat_weights(agent: Agent, names: list[str]) -> np.ndarray:
     return np.concatenate([weights[name].ravel() for name in names])
 
 
-def our_update(experiment: Experiment) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def our_update(experiment: Experiment, adam_step: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """What the peer needs to repeat the update, and what it should find."""
     config = experiment.config
     with closing(open_envs(experiment, plan_envs(config))) as envs:
         agent = Agent(config, envs.spaces)
         agent.model.initialize(SEED)
-        ppo = PPO(agent, envs, agent.backend)
+        ppo = PPO(agent, envs, agent.runtime)
         ppo.collector.start()
         rollout = ppo.collector.collect(np.random.default_rng(SEED), 0.0, 0)
-    scheduled = scheduled_values(config, 0)
-    batch = make_batch(rollout, agent, scheduled)
+    fill_values(rollout, agent)
+    batch = ppo.targets.make_batch(rollout, 0)
     layers = ("trunk.0", "trunk.1", "trunk.2", "trunk.3", "policy_head", "value_head")
     names = [f"network.{layer}.{kind}" for layer in layers for kind in ("weight", "bias")]
     inputs = {
         "weights": flat_weights(agent, names),
-        "adam_step": ADAM_STEP,
+        "adam_step": adam_step,
         "order": np.random.default_rng(SEED).permutation(rollout.valid.size),
         "successors": rollout.following("observations")[-1],
         **rollout.inputs,
         **{name: getattr(rollout, name) for name in ("actions", "rewards", "ended")},
     }
-    ppo.optimizer.restore(ppo.optimizer.state() | {"count": ADAM_STEP})
-    ppo.update(batch, rollout.valid, scheduled["learning_rate"], np.random.default_rng(SEED))
+    optimizer = ppo.fitter.optimizers[MAIN]
+    optimizer.restore(optimizer.state() | {"count": adam_step})
+    ppo.fitter.begin(0, np.random.default_rng(SEED))
+    ppo.fitter.fit(ppo_loss, batch, {})
     change = flat_weights(agent, names) - inputs["weights"]
     return inputs, {"advantages": batch["advantages"], "value_targets": batch["value_targets"], "weight_change": change}
 
 
-def main(peer_venv: Path = Path(".venv-peer")) -> None:
+def main(adam_step: int = ADAM_STEP, peer_venv: Path = Path(".venv-peer")) -> None:
     """Print how far apart the two results are, as a share of the norm of the peer's."""
     python = install_peer(peer_venv)
     # One epoch: later on, rounding puts single samples on different sides of the clip.
     experiment = Experiment(preset_config("breakout-standard").replace(epochs=1))
-    inputs, ours = our_update(experiment)
+    inputs, ours = our_update(experiment, adam_step)
     with tempfile.TemporaryDirectory() as folder:
         asked, answered = Path(folder, "inputs.npz"), Path(folder, "results.npz")
         np.savez(asked, **inputs)

@@ -59,13 +59,13 @@ def measure(preset: str, steps: int, flags: Sequence[str] = (), **environment: s
         began, peak, _ = watch([*PPO_MX, "train", preset, *fixed, *flags], environment)
         folder = RunFolder(run_dir)
         first, *rest = ({name: cell or 0.0 for name, cell in row.items()} for row in folder.metrics.rows())
-        loop_began = (folder.path / "run.json").stat().st_mtime  # It is written as the loop begins.
+        first_ended = (folder.path / "run.json").stat().st_mtime  # It is written after the first iteration.
     seconds = rest[-1]["wall_seconds"] - first["wall_seconds"]
     shares = {phase: fmean(row[f"{phase}_seconds"] for row in rest) * len(rest) / seconds for phase in PHASES}
     return Measurement(
         (rest[-1]["step"] - first["step"]) / seconds,
         peak,
-        loop_began + first["wall_seconds"] - began,
+        first_ended - began,
         {**shares, "rest": 1 - sum(shares.values())},
     )
 

@@ -8,9 +8,10 @@ from ppo_mx.config import Config
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.user_code import refuse_training_on_import
 from ppo_mx.errors import InputError
-from ppo_mx.parallel.launch import Job, launch
 from ppo_mx.policy import Policy
 from ppo_mx.run.callbacks import Callback, checked_callbacks
+from ppo_mx.run.job import Job
+from ppo_mx.run.launch import launch
 from ppo_mx.run_folder.folder import PathLike, RunFolder, default_run_dir
 from ppo_mx.run_folder.provenance import describe_process
 

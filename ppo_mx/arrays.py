@@ -1,6 +1,6 @@
 """Named arrays, which carry samples from an env's step to the loss. A new field is one more name."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,10 @@ STATES = "states"
 """All that a network's memory holds before a step, side by side."""
 SEQUENCE_STARTS = "sequence_starts"
 """Marks the rows that take their state from `states`. Any other row goes on from the row before it."""
+SEQUENCE_POSITIONS = "sequence_positions"
+"""Numbers that rise by 1 along an env's steps, so that sequences are found again in any selection of rows."""
+Tensor = Any
+"""An NDArray or a Symbol. A formula takes `F`, which is `mx.nd` or `mx.sym` to match."""
 
 
 def take(arrays: Mapping[str, np.ndarray], index: Any) -> Arrays:
@@ -35,7 +39,8 @@ def row_count(arrays: Mapping[str, np.ndarray]) -> int:
 
 
 def is_observation(name: str) -> bool:
-    return name.partition(".")[0] == OBSERVATIONS
+    """`next_observations` and its like count too."""
+    return name.partition(".")[0].rpartition("_")[2] == OBSERVATIONS
 
 
 class Parts(tuple[Any, ...]):
@@ -47,6 +52,9 @@ class Parts(tuple[Any, ...]):
         self = super().__new__(cls, parts.values())
         self._names = list(parts)
         return self
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return (dict(self.items()),)
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str) and key not in self._names:
@@ -76,35 +84,21 @@ def grouped(arrays: Mapping[str, Any], name: str) -> Any:
     return Parts(parts)
 
 
-def ungrouped(name: str, value: Any) -> dict[str, Any]:
-    return {f"{name}.{key}": part for key, part in value.items()} if isinstance(value, Parts | dict) else {name: value}
+def ungrouped(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Each part gets a name of its own."""
+    arrays: dict[str, Any] = {}
+    for name, value in values.items():
+        in_parts = isinstance(value, Parts | dict)
+        arrays |= {f"{name}.{key}": part for key, part in value.items()} if in_parts else {name: value}
+    return arrays
 
 
-class Fields:
-    """Named arrays as users read them: `data.values` or `data["values"]`. A dict's own `values` would be in the way."""
+def whole_names(arrays: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(name.partition(".")[0] for name in arrays))
 
-    def __init__(self, arrays: dict[str, Any]) -> None:
-        self._arrays = arrays
 
-    def __getitem__(self, name: str) -> Any:
-        return grouped(self._arrays, name)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        try:
-            return self[name]
-        except KeyError as error:
-            raise AttributeError(*error.args) from None
-
-    def keys(self) -> list[str]:
-        return list(dict.fromkeys(name.partition(".")[0] for name in self._arrays))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
-
-    def __or__(self, changes: Mapping[str, Any]) -> "Fields":
-        return Fields(self._arrays | dict(changes))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(self)})"
+def frozen(arrays: Arrays) -> Arrays:
+    """Made read-only, so that a user may keep them and a snapshot need not copy them."""
+    for array in arrays.values():
+        array.flags.writeable = False
+    return arrays

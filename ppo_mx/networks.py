@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ppo_mx.arrays import Parts
-from ppo_mx.backend.engine import Tensor, mx
-from ppo_mx.backend.memory import Memory
+from ppo_mx.arrays import Parts, Tensor
+from ppo_mx.runtime.engine import mx
+from ppo_mx.runtime.memory import Memory
 
 __all__ = ["ActorCritic", "ConvActorCritic", "Memory", "MlpActorCritic", "nn"]
 

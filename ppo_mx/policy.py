@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import Space
 
-from ppo_mx.arrays import MASKS, STATES, Arrays, row_count
+from ppo_mx.arrays import MASKS, OBSERVATIONS, STATES, Arrays, grouped, row_count
 from ppo_mx.config import Config
 from ppo_mx.envs.observations import Misfit
 from ppo_mx.errors import InputError
+from ppo_mx.fields import Prediction
 
 if TYPE_CHECKING:
     from ppo_mx.algorithm.agent import Agent
@@ -58,7 +59,7 @@ class Policy:
         if masks is not None or self._agent.config.action_masks:
             inputs[MASKS] = self._encode_masks(masks, row_count(inputs))
         choice = self._agent.act(inputs, self._rng, greedy=deterministic)
-        return self._agent.spaces.actions.decode(choice["actions"]), choice.get(STATES)
+        return self._agent.spaces.actions.decode(choice["squashed"]), choice.get(STATES)
 
     def value(self, observations: Any, states: Any = None) -> np.ndarray:
         """(B,) discounted returns, with reward scaling undone.
@@ -68,6 +69,27 @@ class Policy:
         inputs = self._inputs(observations, states)
         values = self._agent.values(inputs, times=np.zeros(row_count(inputs)))
         return (values * self._agent.reward_scale).astype(np.float32)
+
+    def predict(
+        self, observations: Any, states: Any = None, *, masks: Any = None, from_rollout: bool | None = None
+    ) -> Prediction:
+        """The `outputs` (logits, then continuous parameters), the `values` as `value` gives them, and extra outputs.
+
+        It also takes a rollout's or a batch's observations, states and masks, so that this policy can teach another.
+        `from_rollout` is needed only where those have the env's own shape and mean something else.
+        """
+        agent, codec = self._agent, self._agent.spaces.observations
+        is_encoded = codec.leading_axes(observations) is not None
+        if from_rollout is None and is_encoded and codec.is_ambiguous:
+            raise InputError("These observations could be the env's or a rollout's. Pass from_rollout=False or True.")
+        if from_rollout is False or not (from_rollout or is_encoded):
+            observations = grouped(self._inputs(observations, states), OBSERVATIONS)
+        prediction = agent.predict(observations, states, value_scale=agent.reward_scale)
+        if masks is not None:
+            outputs = prediction.outputs.reshape(-1, agent.distribution.width)
+            rows = masks.reshape(len(outputs), -1) if isinstance(masks, np.ndarray) else masks
+            agent.distribution.apply_masks(outputs, self._encode_masks(rows, len(outputs)))
+        return prediction
 
     def _inputs(self, observations: Any, states: Any, starts: Any = None) -> Arrays:
         advice = "A policy takes a batch, so give it one observation as [observation]"

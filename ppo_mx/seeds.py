@@ -4,6 +4,9 @@ Nothing is drawn from a long-lived generator, so a checkpoint's step restores al
 and evaluating or logging cannot disturb training.
 """
 
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 import numpy as np
@@ -18,6 +21,9 @@ class Stream(IntEnum):
     WEIGHTS = 3
     ROLLOUT_HOOK = 4
     GLUON = 5
+    ADVANTAGES = 6
+    LEARNER = 7
+    GLOBALS = 8
 
 
 def _sequence(seed: int, stream: Stream, for_generator: bool, position: tuple[int, ...]) -> np.random.SeedSequence:
@@ -33,3 +39,20 @@ def integer_seed(seed: int, stream: Stream, *position: int) -> int:
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
     return np.random.default_rng(_sequence(seed, stream, True, position))
+
+
+@contextmanager
+def seeded_globals(seed: int, step: int) -> Iterator[None]:
+    """For users' code that calls `np.random` or `random`. The caller's own sequences go on afterwards."""
+    numpy_state, python_state, number = (
+        np.random.get_state(),
+        random.getstate(),
+        integer_seed(seed, Stream.GLOBALS, step),
+    )
+    np.random.seed(number)
+    random.seed(number)
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

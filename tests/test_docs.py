@@ -42,7 +42,7 @@ def test_every_metric_is_explained(train):
 
 
 def test_every_equation_names_a_function():
-    names = re.findall(r"`((?:algorithm|envs|backend|config|networks)\.[\w.]+)`", page("algorithm.md"))
+    names = re.findall(r"`((?:algorithm|envs|runtime|config|networks|distributions)\.[\w.]+)`", page("algorithm.md"))
     assert len(names) > 20
     assert all(callable(pkgutil.resolve_name(f"ppo_mx.{name}")) for name in names)
 

@@ -1,29 +1,62 @@
 """Imports go one way."""
 
+import ast
 import re
 import sys
+from graphlib import TopologicalSorter
 
 import pytest
 
 from helpers import ROOT, run_process
 
+# Each may import those before it.
+LAYERS = [
+    *("errors", "messages", "extras", "seeds", "arrays", "fields", "trees", "parallel", "config", "envs", "runtime"),
+    *("networks", "distributions", "algorithm", "policy", "run_folder", "analysis", "run", "export", "api", "", "cli"),
+]
+MODULES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+    for package in ("ppo_mx", "atari", "experiments")
+    for file in (ROOT / package).rglob("*.py")
+}
+
+
+def imports_of(module):
+    """Of our own modules, wherever the statement stands."""
+    names = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            inner = (f"{node.module}.{alias.name}" for alias in node.names)
+            names |= {name if name in MODULES else node.module for name in inner}
+    return names & MODULES.keys()
+
+
+def test_there_is_no_cycle():
+    assert len(list(TopologicalSorter({module: imports_of(module) for module in MODULES}).static_order())) > 100
+
+
+def test_every_package_has_its_layer():
+    def layer(module):
+        return LAYERS.index("".join(module.split(".")[1:2])) if module.startswith("ppo_mx") else len(LAYERS)
+
+    assert [(module, other) for module in MODULES for other in imports_of(module) if layer(other) > layer(module)] == []
+
 
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
-        ("ppo_mx", "atari|experiments|benchmarks"),
-        ("atari", r"experiments|mxnet|ppo_mx\.(algorithm|backend)"),
+        ("atari", r"experiments|mxnet|ppo_mx\.(algorithm|runtime)"),
         ("experiments", "benchmarks"),
-        ("experiments/ideas", r"ppo_mx\.(?!networks)\w+"),
-        ("ppo_mx/algorithm", r"ppo_mx\.(run|run_folder|cli|analysis|backend\.compiled)"),
-        ("ppo_mx/backend", r"ppo_mx\.(algorithm|envs|run|run_folder|cli)"),
-        ("ppo_mx/config", r"ppo_mx\.(algorithm|backend|envs|run|run_folder|cli)"),
-        ("ppo_mx/envs", r"ppo_mx\.(algorithm|backend|run|run_folder|cli)"),
-        ("ppo_mx/run_folder", r"ppo_mx\.(algorithm|backend|envs|run|cli)"),
-        ("ppo_mx/analysis", r"ppo_mx\.(algorithm|backend|run|cli)"),
+        ("experiments/ideas", r"ppo_mx\.(?!networks|distributions)\w+"),
+        ("ppo_mx/algorithm", r"ppo_mx\.runtime\.compiled"),
+        ("ppo_mx/runtime", r"ppo_mx\.envs"),
+        ("ppo_mx/run_folder", r"ppo_mx\.(algorithm|runtime|envs)"),
+        ("ppo_mx/analysis", r"ppo_mx\.(algorithm|runtime)"),
     ],
 )
-def test_layers(folder, forbidden):
+def test_what_a_package_has_no_business_with(folder, forbidden):
     pattern = re.compile(rf"^\s*(from|import) ({forbidden})\b", re.MULTILINE)
     assert [file for file in (ROOT / folder).rglob("*.py") if pattern.search(file.read_text())] == []
 
@@ -41,7 +74,7 @@ def test_help_plots_and_env_workers_do_not_load_mxnet():
 
 def test_the_parts_of_mxnet_that_a_run_does_not_use_load_on_demand():
     program = (
-        "import sys; from ppo_mx.backend.engine import mx; print({'onnx', 'scipy.stats'} & sys.modules.keys());"
+        "import sys; from ppo_mx.runtime.engine import mx; print({'onnx', 'scipy.stats'} & sys.modules.keys());"
         "from mxnet.test_utils import same; print(same is mx.test_utils.same, mx.contrib.quant.quantize_net.__name__)"
     )
     assert run_process(sys.executable, "-c", program).stdout == "set()\nTrue quantize_net\n"

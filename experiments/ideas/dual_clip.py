@@ -16,7 +16,7 @@ class DualClipConfig(ppo_mx.Config):
     """The ratio past which a bad action is pushed down no harder."""
 
 
-def dual_clip_loss(F: Any, data: Any, config: DualClipConfig) -> dict[str, Any]:
+def dual_clip_loss(F: Any, data: ppo_mx.LossData, config: DualClipConfig) -> dict[str, Any]:
     terms = ppo_mx.ppo_loss(F, data, config)
     ceiling = -data.dual_clip * data.advantages
     excess = (data.advantages < 0) * F.relu(terms["policy_loss"] - ceiling)
@@ -27,4 +27,4 @@ def dual_clip_loss(F: Any, data: Any, config: DualClipConfig) -> dict[str, Any]:
     }
 
 
-config = DualClipConfig(**vars(discrete)).replace(loss_function=dual_clip_loss, label="dual clip")
+config = DualClipConfig(**vars(discrete)).replace(epsilon=0, loss_function=dual_clip_loss, label="dual clip")

@@ -25,12 +25,12 @@ class WithRewardHead(MlpActorCritic):
         return self.policy_head(features), self.value_head(value_features), extras
 
 
-def reward_head_loss(F: Any, data: Any, config: RewardHeadConfig) -> dict[str, Any]:
+def reward_head_loss(F: Any, data: ppo_mx.LossData, config: RewardHeadConfig) -> dict[str, Any]:
     terms = ppo_mx.ppo_loss(F, data, config)
     error = F.square(F.pick(data.predicted_rewards, data.actions.reshape((-1,))) - data.rewards)
     return terms | {"loss": terms["loss"] + data.reward_weight * error, "reward_error": error}
 
 
 config = RewardHeadConfig(**vars(discrete)).replace(
-    network_factory=WithRewardHead, loss_function=reward_head_loss, label="reward head"
+    epsilon=0, network_factory=WithRewardHead, loss_function=reward_head_loss, label="reward head"
 )

@@ -2,10 +2,22 @@
 
 import numpy as np
 
+from ppo_mx.algorithm.rollout import Rollout
+from ppo_mx.config import Config
+from ppo_mx.errors import InputError
 from ppo_mx.parallel.ranks import ALONE, Ranks
 
 
-def generalized_advantages(
+def gae_targets(rollout: Rollout, config: Config) -> dict[str, np.ndarray]:
+    """The default `advantage_function`: (T, N) `advantages` and `value_targets`, in the learner's units."""
+    steps = rollout.rewards, rollout.values, rollout.next_values, rollout.terminated, rollout.ended
+    advantages = gae(*steps, config.gamma, config.gae_lambda)
+    value_lambda = 1.0 if config.value_target == "returns" else config.value_lambda
+    value_errors = advantages if value_lambda is None else gae(*steps, config.gamma, value_lambda)
+    return {"advantages": advantages, "value_targets": rollout.values + value_errors}
+
+
+def gae(
     rewards: np.ndarray,
     values: np.ndarray,
     next_values: np.ndarray,
@@ -14,14 +26,15 @@ def generalized_advantages(
     gamma: float,
     gae_lambda: float,
 ) -> np.ndarray:
-    """GAE (Schulman et al. 2016, arXiv:1506.02438). Every array is (T, N).
+    """Generalised advantages (Schulman et al. 2016, arXiv:1506.02438). Every array is (T, N), as in a `Rollout`.
 
-    `next_values` are those of the true successors, and count unless the episode terminated.
+    `next_values` are those of the true successors, and count unless the episode `terminated`.
+    Nothing is carried back over a step that `ended` one.
     With lambda 1, advantage + value is the bootstrapped discounted return.
     """
     shapes = {array.shape for array in (rewards, values, next_values, terminated, ended)}
     if len(shapes) != 1 or rewards.ndim != 2:
-        raise ValueError(f"Expected arrays of one shape (T, N), got {shapes}.")
+        raise InputError(f"gae takes arrays of one shape (T, N), but these have {shapes}.")
     advantages = rewards.astype(np.float64) + gamma * np.where(terminated, 0.0, next_values) - values
     carried = np.where(ended, 0.0, gamma * gae_lambda)
     for time in reversed(range(len(rewards) - 1)):

@@ -1,40 +1,58 @@
 """The agent: a model and the statistics around it. This is all that a saved policy holds."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ppo_mx.algorithm import network
+from ppo_mx import seeds
+from ppo_mx.algorithm import architecture
+from ppo_mx.algorithm.action_distribution import ActionDistribution
 from ppo_mx.algorithm.baseline import FittedBaseline
-from ppo_mx.algorithm.distributions import Distribution
 from ppo_mx.algorithm.normalization import ObservationNormalizer, PictureNormalizer, RewardScaler, running_returns
-from ppo_mx.algorithm.rollout import Rollout
-from ppo_mx.arrays import MASKS, OBSERVATIONS, STATES, Arrays
-from ppo_mx.backend import open_backend
-from ppo_mx.backend.engine import Tensor
-from ppo_mx.backend.interface import Backend
-from ppo_mx.backend.model import Model
+from ppo_mx.algorithm.policy_block import NOISE_BASIS, PolicyBlock
+from ppo_mx.algorithm.sampler import Sampler, make_distribution
+from ppo_mx.algorithm.transitions import Transitions
+from ppo_mx.arrays import MASKS, OBSERVATIONS, STATES, Arrays, take
 from ppo_mx.config import Config
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
+from ppo_mx.fields import Prediction
 from ppo_mx.parallel.ranks import Ranks
+from ppo_mx.runtime import open_runtime
+from ppo_mx.runtime.engine import context, mx
+from ppo_mx.runtime.interface import Runtime
+from ppo_mx.runtime.model import Model
 
 
 class Agent:
     """Its methods take inputs as the envs give them, not yet normalised, and with any masks and states."""
 
-    def __init__(self, config: Config, spaces: Spaces, model: Model | None = None, rank: int = 0) -> None:
-        """Without a stored `model`, the config's network is built."""
+    def __init__(self, config: Config, spaces: Spaces, saved: Mapping[str, Any] | None = None, rank: int = 0) -> None:
+        """What the `saved` policy holds as a graph needs no code. The rest is built from the config."""
         self.config, self.spaces = config, spaces
-        self.distribution = Distribution(spaces.actions.sizes, spaces.actions.real_count)
-        self.model = model or network.build_model(config, spaces.observations, self.distribution, rank)
-        self.backend = open_backend(self.model, eager=config.eager)
+        self.input_gains = architecture.block_input_gains(config, spaces.observations)
+        if saved is None:  # A factory may draw weights itself.
+            mx.random.seed(seeds.integer_seed(config.seed, seeds.Stream.WEIGHTS, 1))
+        size, sampler = spaces.actions.real_count, None
+        if saved and saved["sampler"]:
+            sampler = Sampler.from_state(saved["sampler"], size)
+        elif size:
+            sampler = Sampler(make_distribution(config, size), config.eager)
+        self.distribution = ActionDistribution(spaces.actions.sizes, sampler)
+        if saved:
+            self.model = Model.of_graph(saved["graph"], saved["weights"], mx.cpu())
+        else:
+            network = architecture.build_network(config, spaces.observations, self.distribution.network_outputs)
+            block, device = PolicyBlock(network, self.distribution, self.input_gains), context(config.device, rank)
+            self.model = Model.of_block(block, spaces.observations.shapes, device, config.eager)
+        self.runtime = open_runtime(self.model, eager=config.eager)
         """In float32, whatever the precision of training."""
         self.has_memory = STATES in self.model.input_shapes
         codec = spaces.observations
         self.normalizers: dict[str, ObservationNormalizer] = {}
         for name, shape in codec.shapes.items():
-            if name in network.normalized_pictures(config, codec):
+            if name in architecture.normalized_pictures(config, codec):
                 self.normalizers[name] = PictureNormalizer(shape)
             elif config.normalize_observations and name not in codec.pictures:
                 self.normalizers[name] = ObservationNormalizer(shape)
@@ -60,8 +78,10 @@ class Agent:
     def normalize(self, inputs: Arrays) -> Arrays:
         return inputs | {name: normalizer(inputs[name]) for name, normalizer in self.normalizers.items()}
 
-    def as_block_input(self, name: str, normalized: Tensor) -> Tensor:
-        return network.as_block_input(self.config, self.spaces.observations, name, normalized)
+    def example_inputs(self, count: int) -> Arrays:
+        """Made-up observations, for checks."""
+        codec = self.spaces.observations
+        return self.blank_inputs(count) | take(codec.encode(codec.examples(min(count, 16))), np.arange(count) % 16)
 
     def act(
         self,
@@ -70,30 +90,47 @@ class Agent:
         epsilon: float = 0.0,
         greedy: bool = False,
         noise_seed: int | None = None,
-        backend: Backend | None = None,
+        runtime: Runtime | None = None,
     ) -> Arrays:
-        """The `actions`, the distribution's `outputs`, the `values`, and with memory the next `states`.
+        """The `actions`, the same as `squashed` for the env, the `outputs`, the `values`, and any next `states`.
 
         With gSDE, calls that share a `noise_seed` share the function from state to noise.
         """
-        names = ["outputs", "values"] + [STATES] * self.has_memory + [network.NOISE_BASIS] * (noise_seed is not None)
-        result = (backend or self.backend).outputs(self.normalize(inputs), names)
+        names = ["outputs", "values"] + [STATES] * self.has_memory + [NOISE_BASIS] * (noise_seed is not None)
+        result = (runtime or self.runtime).outputs(self.normalize(inputs), names)
         if not np.isfinite(result["outputs"]).all():
             raise RunError("The network gave a NaN or infinite output.")
         if (masks := inputs.get(MASKS)) is not None:
             self.distribution.apply_masks(result["outputs"], masks)
         noise = None
         if noise_seed is not None:
-            basis = result.pop(network.NOISE_BASIS)
+            basis = result.pop(NOISE_BASIS)
             noise = (basis * np.random.default_rng(noise_seed).standard_normal(basis.shape, np.float32)).sum(axis=2)
-        result["actions"] = self.distribution.sample(result["outputs"], rng, epsilon, greedy, masks, noise)
+            noise /= np.exp(result["outputs"][:, -noise.shape[1] :])
+        result["actions"], result["squashed"] = self.distribution.sample(
+            result["outputs"], rng, epsilon, greedy, masks, noise
+        )
         return result
 
     def values(self, inputs: Arrays, times: np.ndarray) -> np.ndarray:
         """In scaled reward units. Only the fitted baseline reads `times`, the steps into each episode."""
         if self.baseline:
             return self.baseline.predict(self._as_vectors(self.normalize(inputs)), times)
-        return self.backend.outputs(self.normalize(inputs), ["values"])["values"]
+        return self.runtime.outputs(self.normalize(inputs), ["values"])["values"]
+
+    def predict(self, observations: Any, states: Any = None, *, value_scale: float = 1.0) -> Prediction:
+        """All of the network's outputs, for observations with any leading axes."""
+        inputs, leading = self.spaces.observations.read(observations)
+        if self.has_memory:
+            shape = (*leading, *self.model.input_shapes[STATES])
+            if states is not None and np.shape(states) != shape:
+                raise InputError(f"For these observations, states must have the shape {shape}, not {np.shape(states)}.")
+            inputs[STATES] = np.zeros(shape, np.float32) if states is None else np.asarray(states, np.float32)
+            inputs[STATES] = inputs[STATES].reshape(-1, shape[-1])
+        outputs = self.runtime.outputs(self.normalize(inputs), self.model.output_names)
+        values = self.values(inputs, np.zeros(len(outputs["values"]))) if self.baseline else outputs["values"]
+        outputs["values"] = (values * value_scale).astype(np.float32)
+        return Prediction({name: array.reshape(*leading, *array.shape[1:]) for name, array in outputs.items()})
 
     def _as_vectors(self, inputs: Arrays) -> np.ndarray:
         return np.hstack([inputs[name] for name in self.spaces.observations.shapes])
@@ -104,16 +141,17 @@ class Agent:
             if isinstance(normalizer, PictureNormalizer) and not normalizer.count:
                 normalizer.update(inputs[name], ranks)
 
-    def update_reward_scale(self, rollout: Rollout, carried_returns: np.ndarray, ranks: Ranks) -> None:
+    def update_reward_scale(self, rollout: Transitions, carried_returns: np.ndarray, ranks: Ranks) -> None:
         if self.reward_scaler:
             returns, carried_returns[:] = running_returns(
                 rollout.rewards, rollout.ended, carried_returns, self.config.gamma
             )
             self.reward_scaler.update(rollout.flat(returns), ranks)
 
-    def update_statistics(self, rollout: Rollout, batch: Arrays, ranks: Ranks) -> None:
+    def update_statistics(self, rollout: Transitions, value_targets: np.ndarray, ranks: Ranks) -> None:
         if self.baseline:
-            self.baseline.fit(self._as_vectors(batch), rollout.flat(rollout.times), batch["value_targets"], ranks)
+            vectors = self._as_vectors(self.normalize(rollout.flat_inputs()))
+            self.baseline.fit(vectors, rollout.flat(rollout.times), value_targets, ranks)
         for name, normalizer in self.normalizers.items():
             normalizer.update(rollout.flat(rollout.inputs[name]), ranks)
 
@@ -124,6 +162,10 @@ class Agent:
         }
         parts = {"weights": self.model, **moments, "return_moments": self.reward_scaler, "baseline": self.baseline}
         return {name: part for name, part in parts.items() if part}
+
+    def graphs(self) -> dict[str, Any]:
+        """What lets a saved policy act with none of the user's code."""
+        return {"graph": self.model.graph(), "sampler": self.distribution.sampler and self.distribution.sampler.state()}
 
     def state(self) -> dict[str, Any]:
         return {name: part.state() for name, part in self.parts().items()}

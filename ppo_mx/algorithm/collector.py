@@ -1,18 +1,18 @@
 """Playing the envs to fill a rollout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.rollout import Episode, Rollout
-from ppo_mx.arrays import STATES, Arrays, stack, take
-from ppo_mx.backend.interface import Backend
-from ppo_mx.config.rules import env_count
+from ppo_mx.algorithm.transitions import Episode, Transitions
+from ppo_mx.arrays import STATES, Arrays, frozen, stack, take
 from ppo_mx.envs.interface import Envs, Steps
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.parallel.ranks import split_evenly
+from ppo_mx.runtime.interface import Runtime
 
 
 class Collector:
@@ -21,31 +21,31 @@ class Collector:
     Each env's quota is fixed in advance, because taking the first episodes to finish would favour short ones.
     """
 
-    def __init__(self, agent: Agent, envs: Envs, backend: Backend) -> None:
+    def __init__(self, agent: Agent, envs: Envs, runtime: Runtime, check: Callable[[], None] = lambda: None) -> None:
         config, count = agent.config, len(envs.indices)
-        self.envs, self._agent, self._backend = envs, agent, backend
+        self.envs, self._agent, self._runtime, self._check = envs, agent, runtime, check
         self._horizon, self._quotas = config.horizon, np.full(count, np.inf)
         if config.paths:
-            quotas = split_evenly(config.paths, env_count(config))
+            quotas = split_evenly(config.paths, config._env_count)
             self._quotas[:] = [len(quotas[index]) for index in envs.indices]
             self._horizon = int(self._quotas.max()) * config.max_path_length
         self.inputs = agent.blank_inputs(count)
         """What each env's next action will be chosen from."""
         self.running_returns = np.zeros(count)
         self._times = np.zeros(count, int)
-        # Frames are the bulk of a run's memory, so one buffer serves every rollout.
-        self._stored = {
-            name: np.zeros((self._horizon, *array.shape), array.dtype) for name, array in self.inputs.items()
-        }
+        self.inference_seconds = 0.0
+        """In the last rollout."""
 
     def start(self) -> None:
         self._see(self.envs.reset(), slice(None))
 
-    def collect(self, rng: np.random.Generator, epsilon: float, first_step: int) -> Rollout:
-        """The rollout's inputs are valid until the next call."""
+    def collect(self, rng: np.random.Generator, epsilon: float, first_step: int) -> Transitions:
         config, shape = self._agent.config, (self._horizon, len(self._times))
         rewards, times = np.zeros(shape), np.zeros(shape, int)
         terminated, ended, valid = (np.zeros(shape, bool) for _ in range(3))
+        stored = {name: np.zeros((shape[0], *array.shape), array.dtype) for name, array in self.inputs.items()}
+        infos = {key: np.full(shape, None) for key in config.step_info_keys}
+        greedy, self.inference_seconds = config.epsilon_rule == "greedy", 0.0
         choices: list[Arrays] = []
         successors: dict[tuple[int, int], Arrays] = {}
         episodes: list[Episode] = []
@@ -56,14 +56,20 @@ class Collector:
             if config.gsde_interval and time % config.gsde_interval == 0:
                 noise_seed = int(rng.integers(2**63))
             for name, array in self.inputs.items():
-                self._stored[name][time] = array
-            choice = self.act(self.inputs, rng, epsilon, noise_seed)
+                stored[name][time] = array
+            self._check()
+            began = perf_counter()
+            choice = self._agent.act(self.inputs, rng, epsilon, greedy, noise_seed, self._runtime)
+            self.inference_seconds += perf_counter() - began
             choices.append(choice)
             rows: Any = slice(None) if len(active) == shape[1] else active
-            steps = self.envs.step(choice["actions"][rows], active)
-            self._check_steps(steps, active, first_step + (time + 1) * env_count(config))
+            steps = self.envs.step(choice.pop("squashed")[rows], active)
+            self._check_steps(steps, active, first_step + (time + 1) * config._env_count)
 
             rewards[time, rows], terminated[time, rows], valid[time, rows] = steps.rewards, steps.terminated, True
+            for env, info in zip(active, steps.infos, strict=False):
+                for key, value in info.items():
+                    infos[key][time, env] = value
             times[time] = self._times
             self._times[rows] += 1
             self._see(steps.observations, rows)
@@ -89,11 +95,8 @@ class Collector:
             "valid": valid,
         }
         filled: dict[str, Any] = stack(choices) | take(tables, slice(len(choices)))
-        return Rollout(take(self._stored, slice(len(choices))), **filled, successors=successors, episodes=episodes)
-
-    def act(self, inputs: Arrays, rng: np.random.Generator, epsilon: float, noise_seed: int | None) -> Arrays:
-        greedy = self._agent.config.epsilon_rule == "greedy"
-        return self._agent.act(inputs, rng, epsilon, greedy, noise_seed, self._backend)
+        inputs, infos = (take(arrays, slice(len(choices))) for arrays in (frozen(stored), infos))
+        return Transitions(inputs, **filled, successors=successors, episodes=episodes, infos=infos)
 
     def _see(self, arrays: dict[str, Any], rows: Any) -> None:
         for name, array in arrays.items():
@@ -122,7 +125,7 @@ class Collector:
 
     def restore(self, all_states: list[dict[str, Any]]) -> list[str]:
         """From the states of all ranks' envs. Return why any episodes began afresh."""
-        if len(all_states) != env_count(self._agent.config):
+        if len(all_states) != self._agent.config._env_count:
             raise InputError(f"num_envs cannot change on resume: the checkpoint has {len(all_states)} envs.")
         states = [all_states[index] for index in self.envs.indices]
         observations, self._times[:], reasons = self.envs.restore(states)

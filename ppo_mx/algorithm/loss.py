@@ -1,15 +1,15 @@
 """PPO's loss, and its terms. Every array is (B,): one number for each sample."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from ppo_mx.config import Config
+from ppo_mx.arrays import Tensor
+from ppo_mx.config import Config
+from ppo_mx.fields import LossData
 
-Tensor = Any  # an NDArray or a Symbol, to match F
 MAX_LOG_RATIO = 20.0
 
 
-def ppo_loss(F: Any, data: Any, config: "Config") -> dict[str, Tensor]:
+def ppo_loss(F: Any, data: LossData, config: Config) -> dict[str, Tensor]:
     """The default `loss_function`. The mean of "loss" is minimised, and the mean of every term is logged."""
     log_ratios = log_ratio(F, data.log_probs, data.old_log_probs)
     policy_loss = clipped_surrogate_loss(F, log_ratios, data.advantages, data.clip_range)

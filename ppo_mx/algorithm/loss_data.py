@@ -1,77 +1,123 @@
 """What a loss function is given, and what it must give back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.loss import approximate_kl, log_ratio, ppo_loss
-from ppo_mx.arrays import MASKS, SEQUENCE_STARTS, STATES, Arrays, Fields
-from ppo_mx.backend.eager import to_tensors
-from ppo_mx.backend.engine import Tensor, mx
-from ppo_mx.backend.interface import Loss
-from ppo_mx.backend.memory import SEQUENCE_PLACES, SEQUENCE_ROWS
+from ppo_mx.algorithm.loss import approximate_kl, log_ratio
+from ppo_mx.algorithm.metrics import check_metric_name
+from ppo_mx.arrays import (
+    MASKS,
+    OBSERVATIONS,
+    SEQUENCE_POSITIONS,
+    SEQUENCE_STARTS,
+    STATES,
+    Arrays,
+    Tensor,
+    is_observation,
+    ungrouped,
+)
 from ppo_mx.config import references
-from ppo_mx.config.rules import check_metric_name
 from ppo_mx.config.schedules import highest
 from ppo_mx.errors import InputError
+from ppo_mx.fields import Fields, LossData
+from ppo_mx.runtime.eager import to_tensors
+from ppo_mx.runtime.engine import mx
+from ppo_mx.runtime.interface import Forward
+from ppo_mx.runtime.memory import SEQUENCE_PLACES, SEQUENCE_ROWS
 
-HIDDEN = (SEQUENCE_STARTS, SEQUENCE_ROWS, SEQUENCE_PLACES)
+HIDDEN = (SEQUENCE_STARTS, SEQUENCE_POSITIONS, SEQUENCE_ROWS, SEQUENCE_PLACES)
+COMPUTED = ("outputs", "values", "log_probs", "entropy", "kl")
 OUR_FIELDS = (
-    *("observations", "actions", "outputs", "old_outputs", "values", "old_values", "log_probs", "old_log_probs"),
-    *("entropy", "kl", "rewards", "advantages", "value_targets", MASKS, STATES, *HIDDEN),
+    *(OBSERVATIONS, "actions", "old_outputs", "old_values", "old_log_probs", "rewards", "advantages", "value_targets"),
+    *(MASKS, STATES, *COMPUTED, *HIDDEN),
 )
 
 
-def _log_probs(F: Any, agent: Agent, outputs: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+def _log_probs(F: Any, agent: Agent, outputs: Tensor, batch: Fields) -> Tensor:
     """Of the actions, as the ratio takes them, old and new alike."""
     mixes = agent.config.epsilon_rule == "mixture" and highest(agent.config.epsilon) > 0
-    return agent.distribution.log_prob(
-        F, outputs, batch["actions"], batch["epsilon"] if mixes else None, batch.get(MASKS)
-    )
+    epsilon = batch["epsilon"] if mixes else None
+    return agent.distribution.log_prob(F, outputs, batch["actions"], epsilon, batch.get(MASKS))
 
 
-def old_log_probs(agent: Agent, batch: Arrays) -> np.ndarray:
-    needed = {name: batch[name] for name in ("old_outputs", "actions", "epsilon", MASKS) if name in batch}
-    tensors = to_tensors(needed, len(batch["actions"]))
-    return _log_probs(mx.nd, agent, tensors["old_outputs"], tensors).asnumpy()
+def old_log_probs(agent: Agent, batch: Arrays, epsilon: float) -> np.ndarray:
+    needed = {name: batch[name] for name in ("old_outputs", "actions", MASKS) if name in batch}
+    tensors = to_tensors(needed | {"epsilon": np.array(epsilon)}, len(batch["actions"]))
+    return _log_probs(mx.nd, agent, tensors["old_outputs"], Fields(tensors)).asnumpy()
 
 
-def loss_data(F: Any, agent: Agent, network: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> Fields:
-    distribution = agent.distribution
-    extras = {name: output for name, output in network.items() if name not in ("outputs", "values", STATES)}
-    for name in extras.keys() & {*batch, *OUR_FIELDS}:
-        raise InputError(f"The network's extra output {name!r} has the name of another of the loss's arrays.")
-    outputs = distribution.masked(F, network["outputs"], batch.get(MASKS))
-    observations = {name: agent.as_block_input(name, batch[name]) for name in agent.spaces.observations.shapes}
-    computed = {
-        "outputs": outputs,
-        "values": network["values"],
-        "log_probs": _log_probs(F, agent, outputs, batch),
-        "entropy": distribution.entropy(F, outputs),
-        "kl": distribution.kl(F, batch["old_outputs"], outputs),
-    }
-    return Fields(
-        {name: array for name, array in batch.items() if name not in HIDDEN} | observations | computed | extras
-    )
+class BoundLoss:
+    """A loss function as the runtime calls it."""
 
+    def __init__(self, agent: Agent, function: Callable[..., Any]) -> None:
+        self._agent, self.function = agent, function
 
-def bind_loss(agent: Agent) -> Loss:
-    """The config's loss function, as the backend calls it."""
-    config = agent.config
+    def __call__(self, F: Any, forward: Forward, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        gains = self._agent.input_gains
+        given = {name: array for name, array in batch.items() if name not in HIDDEN}
+        for name in filter(is_observation, batch):
+            if gain := gains.get(OBSERVATIONS + name.removeprefix(name.partition(".")[0])):
+                given[name] = partial(batch[name].__mul__, gain)
 
-    def loss(F: Any, network: Mapping[str, Tensor], batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        data = loss_data(F, agent, network, batch)
-        terms = references.resolve(config.loss_function or ppo_loss)(F, data, config)
+        def network(observations: Tensor) -> LossData:
+            parts = self._parts(observations)
+            inputs = parts | {name: parts[name] / gain for name, gain in gains.items()}
+            return self._data(F, forward({**batch, **inputs}), given | parts)
+
+        return self._terms(F, self._data(F, forward(batch), given), network)
+
+    def _parts(self, observations: Any) -> dict[str, Tensor]:
+        parts = ungrouped({OBSERVATIONS: observations})
+        are_tensors = all(isinstance(part, mx.nd.NDArray | mx.sym.Symbol) for part in parts.values())
+        if parts.keys() != self._agent.spaces.observations.shapes.keys() or not are_tensors:
+            raise InputError("network takes tensors like data.observations, or a dict with each of its parts.")
+        return parts
+
+    def _data(self, F: Any, network: Mapping[str, Tensor], given: dict[str, Tensor]) -> LossData:
+        """What needs more of the samples than their observations is computed only if the loss reads it."""
+        distribution, batch = self._agent.distribution, Fields(given)
+        extras = {name: output for name, output in network.items() if name not in ("outputs", "values", STATES)}
+        for name in extras.keys() & {*given, *OUR_FIELDS}:
+            raise InputError(f"The network's extra output {name!r} has the name of another of the loss's arrays.")
+        masked = partial(distribution.masked, F, masks=batch.get(MASKS))
+        outputs = masked(network["outputs"])
+        computed = {
+            "outputs": outputs,
+            "values": network["values"],
+            "log_probs": partial(_log_probs, F, self._agent, outputs, batch),
+            "entropy": partial(distribution.entropy, F, outputs),
+            "kl": partial(lambda: distribution.kl(F, masked(batch["old_outputs"]), outputs)),
+        }
+        return LossData(given | computed | extras)
+
+    def _terms(self, F: Any, data: LossData, network: Callable[[Tensor], LossData]) -> dict[str, Tensor]:
+        config = self._agent.config
+        offered = {"config": config, "network": network}
+        given = (F, data) if "network" in references.parameter_names(self.function)[2:3] else (F, data, config)
+        terms = references.call_by_name(self.function, offered, *given)
         if not isinstance(terms, Mapping) or "loss" not in terms:
-            raise InputError('loss_function must return a dict of terms, one of them named "loss".')
+            raise InputError('A loss function must return a dict of terms, one of them named "loss".')
         for name, term in terms.items():
             check_metric_name(name, config, "A term of the loss")
             if not isinstance(term, mx.nd.NDArray | mx.sym.Symbol):
                 raise InputError(f"The loss's term {name!r} must be an array of shape (B,), not {repr(term)[:80]}.")
-        if config.target_kl is not None and "approx_kl" not in terms:
+        if config.target_kl is not None and "approx_kl" not in terms and {"actions", "old_log_probs"} <= {*data}:
             terms = {**terms, "approx_kl": approximate_kl(F, log_ratio(F, data.log_probs, data.old_log_probs))}
         return {"loss": terms["loss"], **terms}
 
-    return loss
+    def outline(self, names: Iterable[str]) -> str:
+        """The function's own operators and numbers, as text. It changes if a Python value that it reads has."""
+        data = LossData({name: mx.sym.var(name) for name in (*names, *COMPUTED, *self._agent.model.output_names)})
+        passes: list[Tensor] = []
+
+        def network(observations: Tensor) -> LossData:
+            passes.extend(self._parts(observations).values())
+            return LossData({name: partial(mx.sym.var, f"{len(passes)}:{name}") for name in data._arrays})
+
+        with mx.name.NameManager():  # It numbers the operators from 0.
+            terms = self._terms(mx.sym, data, network)
+        return f"{list(terms)} {mx.sym.Group([*terms.values(), *passes]).tojson()}"

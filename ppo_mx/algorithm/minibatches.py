@@ -6,42 +6,55 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ppo_mx.algorithm.agent import Agent
+from ppo_mx.arrays import SEQUENCE_POSITIONS, SEQUENCE_STARTS, Arrays
 from ppo_mx.config import Config
 from ppo_mx.parallel.ranks import ALONE, Ranks
 
 
-def sequence_length(agent: Agent) -> int | None:
+def sequence_length(config: Config, has_memory: bool) -> int | None:
     """None without memory."""
-    config = agent.config
     longest = config.max_path_length if config.paths else config.horizon
     fitting = longest if config.num_minibatches else config.minibatch_size
-    return min(config.sequence_length, longest, fitting) if agent.has_memory else None
+    return min(config.sequence_length, longest, fitting) if has_memory else None
 
 
-def _sequences(valid: np.ndarray, length: int) -> np.ndarray:
-    """(S, length): the batch's rows in each stretch of one env's time, and -1 where there is none."""
-    rows = np.full((math.ceil(len(valid) / length) * length, valid.shape[1]), -1)
-    rows[: len(valid)][valid] = np.arange(valid.sum())
-    sequences = rows.reshape(-1, length, valid.shape[1]).swapaxes(1, 2).reshape(-1, length)
-    return sequences[sequences[:, 0] >= 0]
+def sequence_fields(times: np.ndarray, length: int, step: int) -> Arrays:
+    """Each env's time is cut into stretches of `length` steps. `step` keeps those of different rollouts apart."""
+    time, env = np.indices(times.shape)
+    stretch = step + time // length * times.shape[1] + env
+    return {SEQUENCE_STARTS: times == 0, SEQUENCE_POSITIONS: stretch * length + time % length}
+
+
+def find_sequences(positions: np.ndarray, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """(S, length): the rows of each stretch, and then -1. Also the rows that take their state from `states`."""
+    order = np.argsort(positions, kind="stable")
+    gaps = np.diff(positions[order], prepend=-1)
+    begins = (np.diff(positions[order] // length, prepend=-1) != 0) | (gaps == 0)
+    stretches, starts = np.cumsum(begins) - 1, starts.astype(bool)
+    starts[order] |= begins | (gaps != 1)
+    sequences = np.full((begins.sum(), length), -1)
+    sequences[stretches, np.arange(len(order)) - np.flatnonzero(begins)[stretches]] = order
+    return sequences, starts
 
 
 def minibatches(
-    valid: np.ndarray, length: int, config: Config, rng: np.random.Generator, ranks: Ranks = ALONE
+    sequences: np.ndarray, epochs: int, size: int, count: int | None, rng: np.random.Generator, ranks: Ranks = ALONE
 ) -> Iterator[tuple[np.ndarray, int]]:
-    """This rank's rows of each minibatch, which may be none, and its size over all ranks."""
-    sequences = _sequences(valid, length)
+    """This rank's rows of each minibatch, which may be none, and its size over all ranks.
+
+    An epoch has `count` minibatches, or else the fewest that hold at most `size` rows each.
+    """
+    length = sequences.shape[1]
     counts = ranks.gather(len(sequences))
-    wanted = config.num_minibatches or math.ceil(sum(counts) / (config.minibatch_size // length))
+    wanted = count or math.ceil(sum(counts) / max(size // length, 1))
     parts = min(wanted, sum(counts))
     # Dealt like cards, on from where the rank before stopped, so that no minibatch gets every rank's spare one.
     sizes = np.bincount((sum(counts[: ranks.index]) + np.arange(len(sequences))) % parts, minlength=parts)
     ends = np.cumsum(sizes).tolist()
-    if parts == 1:  # Its order does not matter, and the backend need not gather the same rows again.
-        yield from itertools.repeat((sequences[sequences >= 0], int(ranks.sum(valid.sum()))), config.epochs)
+    if parts == 1:  # Its order does not matter, and the runtime need not gather the same rows again.
+        yield from itertools.repeat((sequences[sequences >= 0], int(ranks.sum((sequences >= 0).sum()))), epochs)
         return
-    for _ in range(config.epochs):
+    for _ in range(epochs):
         shuffled = sequences[rng.permutation(len(sequences))]
         for start, end in zip([0, *ends], ends, strict=False):
             rows = shuffled[start:end].ravel()

@@ -1,80 +1,79 @@
-"""One iteration of PPO: collect, make targets, update. `run/trainer.py` adds timers, signals and saving."""
+"""One iteration of PPO: collect, hook, targets, update."""
 
-import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from ppo_mx import seeds
-from ppo_mx.algorithm.advantages import explained_variance, standardize
+from ppo_mx.algorithm.advantages import explained_variance
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.collector import Collector
-from ppo_mx.algorithm.hook import RolloutHook
-from ppo_mx.algorithm.loss_data import bind_loss
-from ppo_mx.algorithm.minibatches import minibatches, sequence_length
-from ppo_mx.algorithm.rollout import Rollout
-from ppo_mx.algorithm.targets import make_batch
-from ppo_mx.arrays import Arrays
-from ppo_mx.backend.interface import Backend
-from ppo_mx.backend.optimizers import Optimizer
-from ppo_mx.config.schedules import scheduled_values
+from ppo_mx.algorithm.fitting import Fitter
+from ppo_mx.algorithm.learner import Learner, ppo_update
+from ppo_mx.algorithm.metrics import checked_metrics
+from ppo_mx.algorithm.targets import Targets, fill_values
+from ppo_mx.algorithm.transitions import Transitions
+from ppo_mx.config import references
 from ppo_mx.envs.interface import Envs
-from ppo_mx.errors import Diverged
+from ppo_mx.errors import InputError
 from ppo_mx.parallel.ranks import ALONE, Ranks
+from ppo_mx.runtime.interface import Runtime
+
+OPEN_STEPS = ("rollout_hook", "advantage_function", "update_function", "loss_function")
 
 
 class PPO:
-    def __init__(self, agent: Agent, envs: Envs, backend: Backend, ranks: Ranks = ALONE) -> None:
+    def __init__(
+        self, agent: Agent, envs: Envs, runtime: Runtime, ranks: Ranks = ALONE, check: Callable[[], None] = lambda: None
+    ) -> None:
+        """`check` is called before each action and each minibatch, and may raise to abandon the iteration."""
         self.agent, self.config, self.ranks = agent, agent.config, ranks
-        self.collector = Collector(agent, envs, backend)
-        self.hook = RolloutHook(agent, ranks)
-        self.optimizer = Optimizer(agent.model, agent.config, ranks)
-        self.gradient = backend.gradient(bind_loss(agent), self.optimizer.gradients, sequence_length(agent))
+        self.collector = Collector(agent, envs, runtime, check)
+        self.targets = Targets(agent, ranks)
+        self.fitter = Fitter(agent, runtime, ranks, check)
 
-    def iterate(self, step: int) -> tuple[Rollout, dict[str, Any]]:
-        agent, ranks = self.agent, self.ranks
-        rng = seeds.generator(self.config.seed, seeds.Stream.TRAINING, step, ranks.index)
-        scheduled = scheduled_values(self.config, step)
+    def iterate(self, step: int) -> tuple[Transitions, dict[str, Any]]:
+        config, began = self.config, perf_counter()
+        rng = seeds.generator(config.seed, seeds.Stream.TRAINING, step, self.ranks.index)
+        self.fitter.begin(step, rng)
 
-        agent.begin_statistics(self.collector.inputs, ranks)
-        rollout = self.collector.collect(rng, scheduled["epsilon"], step)
-        hook_metrics = self.hook.apply(rollout, step)
+        self.agent.begin_statistics(self.collector.inputs, self.ranks)
+        with self.ranks.together():
+            rollout = self.collector.collect(rng, self.fitter.scheduled["epsilon"], step)
+        collected = perf_counter()
+
+        runs_users_code = any(getattr(config, name) for name in OPEN_STEPS)
+        with seeds.seeded_globals(config.seed, step) if runs_users_code else nullcontext():
+            metrics = self._learn(rollout, step)
+        return rollout, metrics | {
+            "env_seconds": collected - began - self.collector.inference_seconds,
+            "inference_seconds": self.collector.inference_seconds,
+            "update_seconds": perf_counter() - collected,
+        }
+
+    def _learn(self, rollout: Transitions, step: int) -> dict[str, Any]:
+        agent, targets, ranks = self.agent, self.targets, self.ranks
+        fill_values(rollout, agent)
+        hook_metrics = targets.apply_hook(rollout, step)
 
         agent.update_reward_scale(rollout, self.collector.running_returns, ranks)
-        batch = make_batch(rollout, agent, scheduled)
+        batch = targets.make_batch(rollout, step)
+        value_targets = batch.value_targets.copy()
+        explained = explained_variance(batch.old_values, value_targets, ranks)
 
-        metrics: dict[str, Any] = self.update(batch, rollout.valid, scheduled["learning_rate"], rng)
-        agent.update_statistics(rollout, batch, ranks)  # Only now, so that the update saw what the policy had seen.
+        remake = partial(targets.make_batch, rollout, step, again=True)
+        learner = Learner(agent, self.fitter, targets, self.collector.envs, ranks, step, remake)
+        with ranks.together():
+            returned = references.call_by_name(
+                self.config.update_function or ppo_update, {"config": self.config}, learner, batch
+            )
+            logged = checked_metrics(returned, self.config, "An update function")
+        metrics = self.fitter.metrics() | ranks.mean_by_name(logged) | {"explained_variance": explained}
+        for name in hook_metrics.keys() & metrics.keys():
+            raise ranks.shared(InputError(f"The rollout hook and the update both log {name!r}. Rename one."))
 
-        metrics["explained_variance"] = explained_variance(batch["old_values"], batch["value_targets"], ranks)
-        self.hook.last_metrics = metrics
-        return rollout, metrics | scheduled | hook_metrics
-
-    def update(
-        self, batch: Arrays, valid: np.ndarray, learning_rate: float, rng: np.random.Generator
-    ) -> dict[str, Any]:
-        """Epochs of minibatches. Return the mean of each of the loss's terms."""
-        config, ranks = self.config, self.ranks
-        advantages = batch["advantages"]
-        if config.standardize_advantages == "rollout":
-            advantages = standardize(advantages, ranks)
-        batch = batch | {"advantages": advantages.astype(np.float32)}
-
-        history, gradient_steps, last_rows = [], 0, None
-        for rows, size in minibatches(valid, sequence_length(self.agent) or 1, config, rng, ranks):
-            if config.standardize_advantages == "minibatch" and rows is not last_rows:
-                batch["advantages"][rows], last_rows = standardize(advantages[rows], ranks), rows
-            metrics = ranks.sum_by_name(self.gradient(batch, rows, 1 / size))
-            metrics["grad_norm"] = self.optimizer.reduce_gradient()
-            if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-                raise Diverged("The loss or its gradient became NaN or infinite. Try a lower learning_rate.")
-            history.append(metrics)
-            if config.target_kl is not None and metrics["approx_kl"] > config.target_kl:
-                break
-            self.optimizer.step(learning_rate, metrics["grad_norm"])
-            gradient_steps += 1
-
-        if not self.agent.model.is_finite():
-            raise Diverged("The weights became NaN or infinite. Try a lower learning_rate.")
-        means = {name: sum(metrics[name] for metrics in history) / len(history) for name in history[0]}
-        return means | {"gradient_steps": gradient_steps}
+        agent.update_statistics(rollout, value_targets, ranks)  # Only now, so that the update saw what the policy had.
+        targets.last_metrics = metrics
+        return metrics | self.fitter.scheduled | hook_metrics

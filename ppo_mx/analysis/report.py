@@ -10,9 +10,9 @@ import numpy as np
 
 from ppo_mx.analysis import statistics
 from ppo_mx.analysis.runs import Run, group_runs
+from ppo_mx.config.changes import INCIDENTAL
 from ppo_mx.config.experiment import base_config
 from ppo_mx.config.kinds import as_typed
-from ppo_mx.config.rules import INCIDENTAL
 from ppo_mx.errors import InputError
 from ppo_mx.run_folder.folder import SCORE, RunFolder
 

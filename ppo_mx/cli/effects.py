@@ -1,14 +1,10 @@
 """Refusing to vary a setting that can change nothing. Its values would only be scored as more seeds."""
 
-import copy
-import inspect
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from typing import Any
 
 from ppo_mx.config import Config, references
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.envs.make import make_env
 from ppo_mx.envs.probe import EnvDescription
 from ppo_mx.errors import InputError
 
@@ -29,7 +25,10 @@ NEEDS: dict[tuple[str, ...], tuple[str, Callable[[Config, Any], Any]]] = {
     ("adam_beta1", "adam_beta2"): ("adam or soap", lambda config, spaces: config.optimizer not in ("rmsprop", "sgd")),
     ("rmsprop_decay",): ("rmsprop", lambda config, spaces: config.optimizer not in ("adam", "soap", "sgd")),
     ("sgd_momentum",): ("sgd", lambda config, spaces: config.optimizer not in ("adam", "soap", "rmsprop")),
-    ("action_bounding", "initial_log_std"): ("continuous actions", lambda config, spaces: spaces.actions.real_count),
+    ("action_bounding", "initial_log_std"): (
+        "Gaussian actions",
+        lambda config, spaces: spaces.actions.real_count and config.distribution != "beta",
+    ),
     ("conv_filters", "conv_kernels", "conv_strides", "center_pictures", "normalize_pictures"): (
         "pictures",
         lambda config, spaces: spaces.observations.pictures or config.network_factory,
@@ -42,21 +41,7 @@ NEEDS: dict[tuple[str, ...], tuple[str, Callable[[Config, Any], Any]]] = {
 
 
 def _takes_config(factory: Any) -> bool:
-    return "config" in inspect.signature(references.resolve(factory)).parameters
-
-
-def _reads_env(experiment: Experiment) -> bool:
-    """Whether making the env looks at `env`."""
-    names = set()
-
-    def watched(config: Config, name: str) -> Any:
-        names.add(name)
-        return object.__getattribute__(config, name)
-
-    config = copy.copy(experiment.config)
-    object.__setattr__(config, "__class__", type("Watched", (type(config),), {"__getattribute__": watched}))
-    with closing(make_env(Experiment(config, experiment.module, experiment.code))):
-        return "env" in names
+    return "config" in references.parameter_names(factory)
 
 
 def refuse_idle_setting(name: str, variants: Sequence[tuple[Experiment, EnvDescription]]) -> None:
@@ -65,5 +50,6 @@ def refuse_idle_setting(name: str, variants: Sequence[tuple[Experiment, EnvDescr
         for what, holds in needs:
             if not any(holds(experiment.config, env.spaces) for experiment, env in variants):
                 raise InputError(f"Varying {name} can change nothing here: it needs {what}.")
-        if name == "env" and not any(_reads_env(experiment) for experiment, _ in variants):
+        factory = variants[0][0].config.env_factory
+        if name == "env" and factory and not _takes_config(factory):
             raise InputError(f"Varying env can change nothing: the env_factory always builds {variants[0][1].name}.")

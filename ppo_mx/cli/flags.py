@@ -11,7 +11,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 
 from ppo_mx import Config, Schedule
 from ppo_mx.config.kinds import admits, as_typed, setting_kinds
-from ppo_mx.config.settings import suggest_setting
+from ppo_mx.config.other_names import suggest_setting
 from ppo_mx.errors import InputError
 
 Options = TypeVar("Options")

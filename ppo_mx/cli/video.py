@@ -20,7 +20,8 @@ from ppo_mx.envs.interface import EnvPlan
 from ppo_mx.envs.local import LocalEnvs
 from ppo_mx.envs.make import env_name, make_rendering_env
 from ppo_mx.errors import InputError, RunError
-from ppo_mx.run.saved import SavedAgent, announce_code
+from ppo_mx.run.announcement import announce_code
+from ppo_mx.run.saved import SavedAgent
 
 DEFAULT_FPS = 30
 
@@ -79,7 +80,7 @@ def _frames(saved: SavedAgent, experiment: Experiment, env: gym.Env[Any, Any]) -
             if fault := agent.spaces.find_fault(inputs):
                 raise RunError(f"{env_name(env)} gave {fault[1]}.")
             choice = agent.act(inputs, rng, greedy=config.eval_deterministic)
-            steps = envs.step(choice["actions"], [0])
+            steps = envs.step(choice["squashed"], [0])
             inputs, is_over = (
                 steps.observations | ({STATES: choice[STATES]} if agent.has_memory else {}),
                 bool(steps.endings),

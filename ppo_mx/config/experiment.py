@@ -180,7 +180,6 @@ def saved_code(paths: Mapping[str, str], copies: Path, current: bool = False) ->
     files = {}
     for name, path in {**{copy.stem: str(copy) for copy in sorted(copies.glob("*.py"))}, **paths}.items():
         candidates = [copies / f"{name}.py", Path(path)][:: -1 if current else 1]
-        # Format 1 copied no packages, so those are read where they lie.
         if source := next((file for file in candidates if file.is_file()), None):
             files[name] = SourceFile(path, source.read_bytes())
     return UserCode(files)

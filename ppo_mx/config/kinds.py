@@ -24,6 +24,7 @@ from ppo_mx.errors import InputError
 
 FINITE = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
 OPTIMIZERS = ("adam", "rmsprop", "sgd", "soap")
+DISTRIBUTIONS = ("gaussian", "beta")
 TUPLE = "$tuple"
 COLUMN_NAME = r"\w[\w ./-]*"  # The first character keeps a spreadsheet from reading a formula.
 
@@ -50,10 +51,10 @@ def _read_code(value: Any) -> Any:
     raise ValueError("expected a function, a class or a 'module:attribute' reference")
 
 
-def _read_optimizer(value: Any) -> Any:
+def _read_name_or_code(names: tuple[str, ...], value: Any) -> Any:
     if isinstance(value, str) and not is_reference(value):
-        if value.lower() not in OPTIMIZERS:
-            raise ValueError(f"expected {', '.join(OPTIMIZERS)} or a 'module:attribute' reference")
+        if value.lower() not in names:
+            raise ValueError(f"expected {', '.join(names)} or a 'module:attribute' reference")
         return value.lower()
     return _read_code(value)
 
@@ -117,7 +118,8 @@ Margins = Annotated[tuple[CountOrZero, ...], Field(min_length=4, max_length=4), 
 Names = Annotated[tuple[Annotated[str, Field(pattern=f"^{COLUMN_NAME}$")], ...], BeforeValidator(_read_list)]
 Location = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 Factory = Annotated[Callable[..., Any] | str, PlainValidator(_read_code)]
-Optimizer = Annotated[Callable[..., Any] | str, PlainValidator(_read_optimizer)]
+Optimizer = Annotated[Callable[..., Any] | str, PlainValidator(functools.partial(_read_name_or_code, OPTIMIZERS))]
+Distribution = Annotated[Callable[..., Any] | str, PlainValidator(functools.partial(_read_name_or_code, DISTRIBUTIONS))]
 Wrappers = Annotated[abc.Sequence[Callable[..., Any] | str], PlainValidator(_read_wrappers)]
 Keywords = Annotated[dict[str, Any], PlainValidator(_read_keywords)]
 

@@ -81,6 +81,10 @@ def display_name(target: Any) -> str:
     return getattr(target, "__name__", type(target).__name__)
 
 
+def parameter_names(target: Callable[..., Any] | str) -> list[str]:
+    return list(inspect.signature(resolve(target)).parameters)
+
+
 def call_by_name(target: Callable[..., Any] | str, offered: Mapping[str, Any], *positional: Any, **given: Any) -> Any:
     """Call the user's code with the given arguments, and with those of the offered ones that it names."""
     function = resolve(target)

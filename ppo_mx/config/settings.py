@@ -1,7 +1,6 @@
 """Every setting of a run. The text under each field is its flag's help."""
 
 import dataclasses
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -9,6 +8,7 @@ from ppo_mx.config.kinds import (
     Count,
     CountOrZero,
     Decay,
+    Distribution,
     Factory,
     Fraction,
     Keywords,
@@ -25,8 +25,10 @@ from ppo_mx.config.kinds import (
     scheduled_settings,
     setting_kinds,
 )
-from ppo_mx.config.rules import check_together, our_name_for
-from ppo_mx.errors import InputError, suggest
+from ppo_mx.config.limits import check_limits
+from ppo_mx.config.other_names import suggest_setting
+from ppo_mx.config.schedules import highest
+from ppo_mx.errors import InputError
 
 Activation = Literal[
     "relu", "tanh", "sigmoid", "softrelu", "softsign", "leaky_relu", "prelu", "elu", "selu", "gelu", "swish"
@@ -71,6 +73,8 @@ class Config:
     """Divide rewards by the running deviation of the discounted return."""
     rollout_hook: Factory | None = None
     """Your function that sees each rollout before its targets are made. It may change rewards and add fields."""
+    step_info_keys: Names = ()
+    """Keys of every step's info, which your functions read as rollout.info[KEY]."""
 
     # Observations
     normalize_observations: bool = False
@@ -93,6 +97,10 @@ class Config:
     """Otherwise sample the policy (mixture, exact PPO) or take its best action (greedy, off-policy)."""
     action_masks: bool = False
     """Take only legal actions, which info["action_mask"] or the env's action_masks() gives."""
+    distribution: Distribution = "gaussian"
+    """The distribution of continuous actions: gaussian, beta, or a subclass of ppo_mx.distributions.Distribution."""
+    state_dependent_std: bool = False
+    """The network gives the Gaussian's log standard deviations too, which are otherwise the same in every state."""
     action_bounding: Literal["clip", "tanh"] = "clip"
     """How a Gaussian sample is brought into [-1, 1], which then maps to the action bounds."""
     initial_log_std: float = 0.0
@@ -101,6 +109,8 @@ class Config:
     """Make the Gaussian's noise a function of the state (gSDE), and draw a new function after this many steps."""
 
     # Targets
+    advantage_function: Factory | None = None
+    """Your function of (rollout, config) that gives advantages and value targets. None means ppo_mx.gae_targets."""
     gamma: Fraction = 0.99
     """The discount."""
     gae_lambda: Fraction = 0.95
@@ -133,6 +143,8 @@ class Config:
     """The entropy bonus's weight."""
 
     # Optimisation
+    update_function: Factory | None = None
+    """Your function of (learner, batch) that does an iteration's learning. None means ppo_mx.ppo_update."""
     epochs: Count = 4
     """Passes over each rollout."""
     minibatch_size: Count = 256
@@ -154,7 +166,7 @@ class Config:
     sgd_momentum: Decay = 0.0
     """The momentum of sgd."""
     weight_decay: NonNegative = 0.0
-    """This multiple of each weight is added to its gradient."""
+    """This multiple of each weight is added to its gradient. soap takes it, times the rate, from the weight."""
     max_grad_norm: Positive | None = 0.5
     """Scale the gradient down to this global norm."""
     target_kl: Positive | None = None
@@ -240,12 +252,17 @@ class Config:
         """A copy with these settings changed."""
         return dataclasses.replace(self, **settings)
 
+    @property
+    def _env_count(self) -> int:
+        return min(self.num_envs, self.paths or self.num_envs)
+
     def _scheduled_settings(self) -> list[str]:
         return scheduled_settings(type(self))
 
     def _settled(self: ConfigT) -> ConfigT:
         """The config as a run saves it, checked as a whole once every flag has been applied."""
-        check_together(self)
+        check_limits(vars(self))
+        _refuse_conflicts(self)
         return self
 
     def _env_name(self, built: str) -> str:
@@ -269,12 +286,41 @@ class Config:
         return None
 
 
-def suggest_setting(name: str, choices: Iterable[str], as_flag: bool = False) -> str:
-    """Our name for another library's setting, or else the closest spelling."""
-
-    def spelt(word: str) -> str:
-        return f"--{word.replace('_', '-')}" if as_flag else word
-
-    names = [spelt(choice) for choice in choices]
-    ours = spelt(our_name_for(name.replace("-", "_")))
-    return f" Here it is called {ours}." if ours in names else suggest(spelt(name), names)
+def _refuse_conflicts(config: Config) -> None:
+    samples, envs = config.num_envs * config.horizon, config._env_count
+    conflicts = {
+        "action_bounding tanh, state_dependent_std and gsde_interval are for the gaussian distribution.": (
+            config.distribution != "gaussian"
+            and (config.action_bounding == "tanh" or config.state_dependent_std or config.gsde_interval)
+        ),
+        "gsde_interval has state-dependent deviations of its own. Set --state-dependent-std false.": (
+            config.state_dependent_std and config.gsde_interval
+        ),
+        "conv_filters, conv_kernels and conv_strides must be equally long.": not (
+            len(config.conv_filters) == len(config.conv_kernels) == len(config.conv_strides)
+        ),
+        f"num_minibatches is {config.num_minibatches}, but a rollout has only {samples} samples.": (
+            config.paths is None and (config.num_minibatches or 0) > samples
+        ),
+        "epsilon_rule greedy never explores while epsilon is 0. Set --epsilon.": (
+            highest(config.epsilon) == 0 and config.epsilon_rule == "greedy"
+        ),
+        "value_hidden_sizes needs a trunk of the value's own. Set --shared-trunk false.": (
+            config.value_hidden_sizes is not None and config.shared_trunk
+        ),
+        "value_target returns means a value_lambda of 1. Set one of the two.": (
+            config.value_target == "returns" and config.value_lambda not in (None, 1)
+        ),
+        "eager runs in float32 in one process. Set --workers 1 and --precision float32.": (
+            config.eager and ((config.workers or 1) > 1 or config.precision == "bfloat16")
+        ),
+        f"{config.workers} workers cannot share {envs} envs. Raise num_envs or paths.": (
+            config.workers is not None and config.workers > envs
+        ),
+        "info_keys cannot be step, return or length, which episodes.csv has already.": (
+            {"step", "return", "length"} & set(config.info_keys)
+        ),
+    }
+    for message, applies in conflicts.items():
+        if applies:
+            raise InputError(message)

@@ -1,4 +1,4 @@
-"""From a policy's raw samples to actions that the env accepts, and from the env's masks to the policy's.
+"""From a policy's squashed samples to actions that the env accepts, and from the env's masks to the policy's.
 
 A batch of samples is (B, K) float32: the discrete choices, each counted from 0, and then the real numbers.
 """
@@ -28,22 +28,21 @@ class Choices:
 
 
 class Reals:
-    """They are brought into [-1, 1] and stretched over the bounds."""
+    """They are clipped to [-1, 1] and stretched over the bounds."""
 
-    def __init__(self, space: spaces.Box, bounding: str) -> None:
+    def __init__(self, space: spaces.Box) -> None:
         self.space = space
-        self.bounding = bounding
         self.width = space.low.size
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
         self.centre, self.radius = (high + low) / 2, (high - low) / 2
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
-        unit = (np.tanh(samples) if self.bounding == "tanh" else samples).reshape(len(samples), *self.space.shape)
+        unit = samples.reshape(len(samples), *self.space.shape)
         # Clipping last also catches a bound overshot by rounding.
         return (self.centre + self.radius * unit).clip(self.space.low, self.space.high).astype(self.space.dtype)
 
 
-def _leaf(path: Path, space: Space[Any], bounding: str) -> Choices | Reals:
+def _leaf(path: Path, space: Space[Any]) -> Choices | Reals:
     if isinstance(space, spaces.Discrete):
         return Choices(space, space.n, space.start)
     if isinstance(space, spaces.MultiDiscrete):
@@ -52,7 +51,7 @@ def _leaf(path: Path, space: Space[Any], bounding: str) -> Choices | Reals:
         return Choices(space, np.full(space.shape, 2), np.zeros(space.shape))
     if isinstance(space, spaces.Box) and space.is_bounded():
         if np.issubdtype(space.dtype, np.floating):
-            return Reals(space, bounding)
+            return Reals(space)
         sizes = space.high.astype(np.float64) - space.low + 1
         if sizes.max() <= MAX_BOX_CHOICES:
             return Choices(space, sizes, space.low)
@@ -64,9 +63,9 @@ def _leaf(path: Path, space: Space[Any], bounding: str) -> Choices | Reals:
 
 
 class ActionCodec:
-    def __init__(self, space: Space[Any], bounding: str) -> None:
+    def __init__(self, space: Space[Any]) -> None:
         self.space = space
-        found = {path: _leaf(path, leaf, bounding) for path, leaf in leaves(space).items()}
+        found = {path: _leaf(path, leaf) for path, leaf in leaves(space).items()}
         self.leaves = dict(sorted(found.items(), key=lambda item: isinstance(item[1], Reals)))
         self.sizes = [size for leaf in self.leaves.values() if isinstance(leaf, Choices) for size in leaf.sizes]
         """How many options each discrete choice has."""

@@ -30,6 +30,7 @@ class Steps(NamedTuple):
     rewards: np.ndarray  # for the learner; NaN where the raw reward is not finite
     terminated: np.ndarray  # for the learner, to whom a lost life may be an end
     endings: list[Ending]
+    infos: list[Arrays]  # for each row, those of `step_info_keys` that it has; empty without such keys
 
 
 class Restored(NamedTuple):
@@ -62,7 +63,10 @@ class Envs(Protocol):
         """Begin a new episode in every env."""
 
     def step(self, samples: np.ndarray, active: Sequence[int]) -> Steps:
-        """Step the envs at the `active` positions, with one of the policy's raw samples for each of those."""
+        """Step the envs at the `active` positions, with one of the policy's squashed samples for each of those."""
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        """In each env, as its next episode begins."""
 
     def state(self) -> list[dict[str, Any]]:
         """For each env, what `restore` needs."""
@@ -70,6 +74,13 @@ class Envs(Protocol):
     def restore(self, states: list[dict[str, Any]]) -> Restored: ...
 
     def close(self) -> None: ...
+
+
+def read_step_info(info: Mapping[str, Any], keys: Sequence[str]) -> Arrays:
+    arrays = {key: np.array(info[key]) for key in keys if info.get(key) is not None}
+    for key in (key for key, array in arrays.items() if array.dtype.kind not in "fiub"):
+        raise InputError(f"step_info_keys takes numbers or arrays, but info[{key!r}] is {repr(info[key])[:80]}.")
+    return arrays
 
 
 def read_info(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float | None]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ppo_mx.arrays import MASKS, Arrays, take
 from ppo_mx.config import Config
-from ppo_mx.envs.interface import Ending, EnvPlan, Restored, Steps, read_info
+from ppo_mx.envs.interface import Ending, EnvPlan, Restored, Steps, read_info, read_step_info
 from ppo_mx.envs.make import env_name, layers
 from ppo_mx.envs.observations import Misfit
 from ppo_mx.envs.replay import DID_NOT_REPEAT, Tape, too_long
@@ -46,13 +46,22 @@ class _Player:
         self.mask: np.ndarray | None = None
         self._spaces, self._config, self._plan, self._index = spaces, config, plan, index
         self._stateful: list[Any] = [layer for layer in layers(env) if keeps_state(layer)]
+        self.attributes: dict[str, Any] = {}
+        self.next_attributes: dict[str, Any] = {}
+        self.step_info: Arrays = {}
         self.load_env_state(plan.env_state)
+
+    def apply_attributes(self) -> None:
+        for name, value in self.next_attributes.items():
+            self.env.set_wrapper_attr(name, copy.deepcopy(value))
+        self.attributes, self.next_attributes = self.attributes | self.next_attributes, {}
 
     def load_env_state(self, states: Sequence[Any]) -> None:
         for layer, state in zip(self._stateful, copy.deepcopy(states), strict=False):
             layer.load_state_dict(state)
 
     def reset(self) -> None:
+        self.apply_attributes()
         self.tape.next_episode()
         self.tape.mark_seeded()
         self.env_state = [copy.deepcopy(layer.state_dict()) for layer in self._stateful]
@@ -66,6 +75,8 @@ class _Player:
         except (TypeError, ValueError):
             given = info.get("learner_reward", reward) if np.isreal(reward) and reward is not None else reward
             raise InputError(f"{env_name(self.env)}: step returned the reward {given!r}, which is no number.") from None
+        if self._config.step_info_keys:
+            self.step_info = read_step_info(info, self._config.step_info_keys)
         tape, ending = self.tape, None
         tape.record(packed, reward, learner_reward)
         if terminated or truncated or tape.length == self._plan.max_steps:
@@ -97,7 +108,7 @@ class LocalEnvs:
             raise InputError("env_factory returned the same env twice. It must build a new one at each call.")
         self.spaces = Spaces(envs[0].observation_space, envs[0].action_space, config)
         self.indices = plan.indices
-        self._name = env_name(envs[0])
+        self._name, self._has_step_info = env_name(envs[0]), bool(config.step_info_keys)
         self._players = [_Player(env, self.spaces, config, plan, i) for env, i in zip(envs, plan.indices, strict=True)]
 
     @contextmanager
@@ -129,12 +140,26 @@ class LocalEnvs:
         with self._naming_faults():
             results = [player.step(actions[row], packed[row], row) for row, player in enumerate(players)]
             rewards, terminated, endings = zip(*results, strict=True)
-            return Steps(self._observe(players), np.array(rewards), np.array(terminated), list(filter(None, endings)))
+            infos = [player.step_info for player in players] if self._has_step_info else []
+            return Steps(
+                self._observe(players), np.array(rewards), np.array(terminated), list(filter(None, endings)), infos
+            )
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        for player in self._players:
+            if not player.env.has_wrapper_attr(name):
+                raise InputError(f"set_env_attr: neither {self._name} nor its wrappers have an attribute {name!r}.")
+            player.next_attributes = player.next_attributes | {name: value}
 
     def state(self) -> list[dict[str, Any]]:
         observations = self._observe(self._players)
         return [
-            player.tape.state(take(observations, row)) | {"env_state": player.env_state}
+            player.tape.state(take(observations, row))
+            | {
+                "env_state": player.env_state,
+                "attributes": player.attributes,
+                "next_attributes": player.next_attributes,
+            }
             for row, player in enumerate(self._players)
         ]
 
@@ -144,20 +169,24 @@ class LocalEnvs:
             return Restored(self._observe(self._players), [player.tape.length for player in self._players], reasons)
 
     def _restore(self, player: _Player, state: dict[str, Any]) -> str | None:
-        def begin(episode: int) -> None:
-            player.load_env_state(state.get("env_state", ()))
+        def begin(episode: int, attributes: dict[str, Any]) -> None:
+            player.next_attributes = state["attributes"]
+            player.apply_attributes()
+            player.load_env_state(state["env_state"])
+            player.next_attributes = attributes
             player.tape.episode = episode - 1
             player.reset()
 
         reason = too_long()
         if state.get("actions") is not None:
-            begin(state["episode"])
+            begin(state["episode"], {})
             rows = state["actions"]
             ended = any(player.step(*step, 0)[2] for step in zip(self.spaces.actions.unpack(rows), rows, strict=True))
             if not ended and player.tape.has_reached(state, take(self._observe([player]), 0)):
+                player.next_attributes = state["next_attributes"]
                 return None
             reason = DID_NOT_REPEAT
-        begin(state["episode"] + 1)
+        begin(state["episode"] + 1, state["next_attributes"])
         return reason
 
     def close(self) -> None:

@@ -60,8 +60,6 @@ def _make_registered(env_id: str, keywords: dict[str, Any]) -> gym.Env[Any, Any]
         if names and names[0] in keywords:
             fault = "does not render" if names == ["render_mode"] else "does not take env_kwargs"
             raise InputError(f"env {env_id!r} {fault}: {str(error).partition(' was raised')[0]}.") from None
-        if "must inherit from the gymnasium.Env" in str(error) or "Gym is incompatible" in str(error):
-            raise InputError(f"env {env_id!r} cannot be made: {error}") from None
         raise
     except gym.error.Error as error:
         raise InputError(f"env {env_id!r} cannot be made: {error}") from None

@@ -1,5 +1,6 @@
 """A vector env that a factory built itself, such as ale-py's."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from ppo_mx.arrays import MASKS, Arrays, take
 from ppo_mx.config import Config
-from ppo_mx.envs.interface import Ending, EnvPlan, Restored, Steps, read_info
+from ppo_mx.envs.interface import Ending, EnvPlan, Restored, Steps, read_info, read_step_info
 from ppo_mx.envs.observations import Misfit
 from ppo_mx.envs.replay import DID_NOT_REPEAT, Tape, too_long
 from ppo_mx.envs.spaces import Spaces
@@ -32,6 +33,9 @@ class NativeEnvs:
         self._env, self._config, self._plan = env, config, plan
         self._tapes = [Tape(self.spaces.actions) for _ in plan.indices]
         self._current: Arrays = {}
+        self._attributes: list[dict[str, Any]] = [{} for _ in plan.indices]
+        self._next_attributes: list[dict[str, Any]] = [{} for _ in plan.indices]
+        self._infos: list[Arrays] = []
 
     def reset(self) -> Arrays:
         for tape in self._tapes:
@@ -46,8 +50,31 @@ class NativeEnvs:
         seeds = [self._plan.episode_seed(self.indices[at], self._tapes[at].episode) for at in positions]
         for position in positions:
             self._tapes[position].mark_seeded()
-        result = self._env.reset_some(seeds, positions) if is_pausable(self._env) else self._env.reset(seed=seeds)
-        self._see(result[0], result[1], positions)
+        if is_pausable(self._env):
+            observations, info = self._env.reset_some(seeds, positions)
+            return self._see(observations, info, positions)
+        self._apply_attributes(positions)
+        by_position, everyone = dict(zip(positions, seeds, strict=True)), range(len(self._tapes))
+        chosen, before = np.isin(everyone, positions), self._observe(everyone)
+        options = None if chosen.all() else {"reset_mask": chosen}
+        observations, info = self._env.reset(seed=list(map(by_position.get, everyone)), options=options)
+        self._see(observations, info, everyone)
+        for name, array in before.items():  # The info has no masks for the others.
+            self._current[name][~chosen] = array[~chosen]
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        try:
+            self._env.unwrapped.get_attr(name)
+        except AttributeError:
+            raise InputError(f"set_env_attr cannot reach an attribute {name!r} of this vector env's envs.") from None
+        self._next_attributes = [attributes | {name: value} for attributes in self._next_attributes]
+
+    def _apply_attributes(self, positions: Sequence[int]) -> None:
+        for at in positions:
+            for name, value in self._next_attributes[at].items():
+                values = list(self._env.unwrapped.get_attr(name))
+                self._env.unwrapped.set_attr(name, [*values[:at], copy.deepcopy(value), *values[at + 1 :]])
+            self._attributes[at], self._next_attributes[at] = self._attributes[at] | self._next_attributes[at], {}
 
     def _see(self, observations: Any, info: dict[str, Any], positions: Sequence[int]) -> None:
         encoded = self._encode(observations)
@@ -78,9 +105,11 @@ class NativeEnvs:
                 if ending.length == self._plan.max_steps
                 or (may_be_replayed and self._tapes[active[ending.row]].steps >= self._env.steps_between_seeds)
             ]
-            if due:
-                self._seed(due)
-        return Steps(self._observe(active), rewards, terminated, endings)
+        else:  # The env has begun the next episode already, so it begins once more.
+            due = [active[ending.row] for ending in endings if self._next_attributes[active[ending.row]]]
+        if due:
+            self._seed(due)
+        return Steps(self._observe(active), rewards, terminated, endings, self._infos)
 
     def _advance(self, packed: np.ndarray, active: Sequence[int]) -> tuple[np.ndarray, np.ndarray, list[Ending]]:
         actions = self.spaces.actions.unpack_batch(packed)
@@ -89,14 +118,15 @@ class NativeEnvs:
         self._see(observations, info, active)
         over = terminated | truncated
         learner_rewards = _step_info(info, "learner_reward", over, rewards)
+        if keys := self._config.step_info_keys:
+            self._infos = [read_step_info(_row_info(info, row, over[row]), keys) for row in range(len(over))]
         endings = []
         for row, (reward, learner_reward) in enumerate(zip(rewards.tolist(), learner_rewards.tolist(), strict=True)):
             tape = self._tapes[active[row]]
             tape.record(packed[row], reward, learner_reward)
             if over[row] or tape.length == self._plan.max_steps:
                 last = self._encode([info["final_obs"][row]]) if over[row] else self._observe([active[row]])
-                keys, missing = self._config.info_keys, np.full(len(over), np.nan)
-                values = read_info({key: _step_info(info, key, over, missing)[row] for key in keys}, keys)
+                values = read_info(_row_info(info, row, over[row]), self._config.info_keys)
                 endings.append(Ending(row, take(last, 0), tape.score, tape.length, not terminated[row], values))
                 tape.next_episode()
         lost_lives = _step_info(info, "learner_terminated", over, terminated).astype(bool)
@@ -104,7 +134,10 @@ class NativeEnvs:
 
     def state(self) -> list[dict[str, Any]]:
         if not is_pausable(self._env):
-            return [{"episode": tape.episode} for tape in self._tapes]
+            return [
+                {"episode": tape.episode, "attributes": attributes, "next_attributes": later}
+                for tape, attributes, later in zip(self._tapes, self._attributes, self._next_attributes, strict=True)
+            ]
         observations = self._observe(range(len(self._tapes)))
         return [tape.state(take(observations, row)) for row, tape in enumerate(self._tapes)]
 
@@ -114,6 +147,8 @@ class NativeEnvs:
             reasons = self._replay(states)
         fresh = [position for position, reason in enumerate(reasons) if reason]
         for position in fresh:
+            if not is_pausable(self._env):
+                self._next_attributes[position] = states[position]["attributes"] | states[position]["next_attributes"]
             self._tapes[position].episode = states[position]["episode"]
             self._tapes[position].next_episode()
         if fresh:
@@ -147,6 +182,12 @@ def _step_info(info: dict[str, Any], key: str, over: np.ndarray, default: np.nda
         if key in source:
             values = np.where(rows & source.get(f"_{key}", True), source[key], values)
     return values
+
+
+def _row_info(info: dict[str, Any], row: int, is_over: bool) -> dict[str, Any]:
+    source = info.get("final_info", info) if is_over else info
+    arrays = {key: values for key, values in source.items() if isinstance(values, np.ndarray)}
+    return {key: values[row] for key, values in arrays.items() if f"_{key}" not in arrays or arrays[f"_{key}"][row]}
 
 
 def _rows(batch: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from ppo_mx.arrays import OBSERVATIONS, Arrays
+from ppo_mx.arrays import OBSERVATIONS, Arrays, row_count, ungrouped
 from ppo_mx.config import Config
 from ppo_mx.envs.nesting import Path, is_nested, leaves, nested, path_name, with_placeholders
 from ppo_mx.errors import InputError, suggest
@@ -134,6 +134,8 @@ class ObservationCodec:
         }
         self.dtypes = {name: part[0].dtype for name, part in self.parts.items()}
         self.pictures = [name for name, part in self.parts.items() if part[0].is_picture]
+        self.is_ambiguous = any(leaf.shape == leaf.space.shape and leaf.axes[0] for leaf in self.leaves)
+        """Whether encoding moves a picture's axes and yet keeps its shape."""
 
     def encode(self, observations: Sequence[Any]) -> Arrays:
         """A list of observations, or an array of them. The result may share an array's memory."""
@@ -153,6 +155,35 @@ class ObservationCodec:
         if len({len(array) for arrays in encoded.values() for array in arrays}) > 1:
             raise Misfit("its parts have unequal lengths")
         return {name: np.concatenate(arrays, axis=1) for name, arrays in encoded.items()}
+
+    def leading_axes(self, observations: Any) -> tuple[int, ...] | None:
+        """Those of observations that are encoded already, as a rollout's are. None for anything else."""
+        arrays = ungrouped({OBSERVATIONS: observations})
+        if arrays.keys() != self.shapes.keys() or not all(isinstance(array, np.ndarray) for array in arrays.values()):
+            return None
+        leading = {array.shape[: -len(self.shapes[name])] for name, array in arrays.items()}
+        fits = all(
+            array.shape[-len(self.shapes[name]) :] == self.shapes[name]
+            and array.dtype.kind in "fiub"
+            and (self.dtypes[name] != np.uint8 or array.dtype == np.uint8)
+            for name, array in arrays.items()
+        )
+        return leading.pop() if fits and len(leading) == 1 else None
+
+    def read(self, observations: Any) -> tuple[Arrays, tuple[int, ...]]:
+        """Rows and their leading axes, from observations that are encoded already or else from a batch of the env's."""
+        if (leading := self.leading_axes(observations)) is not None:
+            arrays = ungrouped({OBSERVATIONS: observations})
+            return {name: arrays[name].reshape(-1, *shape) for name, shape in self.shapes.items()}, leading
+        try:
+            arrays = self.encode_batch(observations)
+        except (Misfit, TypeError, LookupError) as fault:
+            shapes = " and ".join(f"{shape} {self.dtypes[name]}" for name, shape in self.shapes.items())
+            raise InputError(
+                f"Observations must be as a rollout holds them, with rows of {shapes}, or a batch as the env gives "
+                f"them. Read as the env's, {fault if isinstance(fault, Misfit) else 'these do not fit'}."
+            ) from None
+        return arrays, (row_count(arrays),)
 
     def examples(self, count: int) -> list[Any]:
         """Observations for checks. They are the same at every call."""

@@ -1,12 +1,14 @@
 """Trying out an env before a run begins: what it is, and whether its first steps keep Gymnasium's contract."""
 
-import inspect
+import traceback
+import warnings
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.utils import passive_env_checker
 
 from ppo_mx.arrays import MASKS
 from ppo_mx.config.experiment import Experiment
@@ -49,7 +51,7 @@ def probe_env(experiment: Experiment, is_new_run: bool = True) -> EnvDescription
         except (InputError, RunError):
             raise
         except (TypeError, ValueError, AssertionError):
-            _explain_old_api(env)
+            _explain_breach(env)
             raise
         classes, env_state = [type(layer) for layer in layers(env)], envs.state()[0]["env_state"]
     if is_new_run:
@@ -72,19 +74,16 @@ def _take_first_steps(envs: LocalEnvs) -> None:
         observations = envs.step(sample, [0]).observations
 
 
-def _explain_old_api(env: gym.Env[Any, Any]) -> None:
-    """A wrapper trips over a wrong result before we see it, so ask each layer in turn."""
-    for layer in layers(env):
-        for keywords in ({"seed": 0}, {"seed": 0, "options": None} if layer is not env else {}):
-            try:
-                inspect.signature(layer.reset).bind(**keywords)
-            except TypeError:
-                raise InputError(
-                    f"{type(layer).__name__}: Gymnasium's API, unlike Gym's, has reset(*, seed=None, options=None)."
-                ) from None
-        try:
-            results = {"reset": layer.reset(seed=0), "step": layer.step(layer.action_space.sample())}
-        except Exception:
-            return  # The first exception says more.
-        for method, result in results.items():
-            check_result(layer, method, result)
+def _explain_breach(env: gym.Env[Any, Any]) -> None:
+    """A wrapper trips over a wrong result before we see it, so Gymnasium's checker gets the bare env."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            passive_env_checker.env_reset_passive_checker(env.unwrapped, seed=0)
+            check_result(env, "step", env.unwrapped.step(env.unwrapped.action_space.sample()))
+    except Exception as breach:
+        frames = [frame.filename for frame in traceback.extract_tb(breach.__traceback__)]
+        if isinstance(breach, InputError) or frames[-1] == passive_env_checker.__file__:
+            raise InputError(
+                f"{env_name(env)} does not follow Gymnasium's API, which is unlike Gym's: {breach}"
+            ) from None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mx.arrays import OBSERVATIONS, Arrays
+from ppo_mx.arrays import Arrays
 from ppo_mx.envs.actions import ActionCodec
 
 MAX_REPLAY_STEPS = 120_000  # above the longest Atari game
@@ -54,11 +54,10 @@ class Tape:
 
     def has_reached(self, state: dict[str, Any], observation: Arrays) -> bool:
         """Whether a replay has ended where the saved env stood."""
-        saved = state["observation"] if isinstance(state["observation"], dict) else {OBSERVATIONS: state["observation"]}
         return (
             (self.episode, self.score) == (state["episode"], state["score"])
-            and self.learner_rewards == state.get("learner_rewards", self.learner_rewards)
-            and all(np.array_equal(array, saved.get(name)) for name, array in observation.items())  # type: ignore[arg-type]
+            and state["learner_rewards"] in (self.learner_rewards, None)
+            and all(np.array_equal(array, state["observation"].get(name)) for name, array in observation.items())
         )
 
 

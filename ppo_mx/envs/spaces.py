@@ -16,7 +16,7 @@ from ppo_mx.errors import InputError
 class Spaces:
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], config: Config) -> None:
         self.observations = ObservationCodec(observation_space, config)
-        self.actions = ActionCodec(action_space, config.action_bounding)
+        self.actions = ActionCodec(action_space)
         if not self.actions.sizes and highest(config.epsilon) > 0:
             raise InputError(
                 f"epsilon is for discrete actions, but the action space is {action_space}. "
@@ -24,8 +24,9 @@ class Spaces:
             )
         if not self.actions.sizes and config.action_masks:
             raise InputError(f"action_masks is for discrete actions, but the action space is {action_space}.")
-        if not self.actions.real_count and config.gsde_interval:
-            raise InputError(f"gsde_interval is for continuous actions, but the action space is {action_space}.")
+        for name in ("gsde_interval", "distribution", "state_dependent_std"):
+            if not self.actions.real_count and getattr(config, name) != getattr(Config, name):
+                raise InputError(f"{name} is for continuous actions, but the action space is {action_space}.")
         if self.observations.pictures and config.baseline == "fitted":
             raise InputError(f"baseline fitted is not for pictures, and the observation space is {observation_space}.")
 

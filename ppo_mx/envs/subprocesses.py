@@ -71,13 +71,16 @@ class SubprocessEnvs:
             self.close()
             raise
 
-    def _ask_all(self, method: str) -> list[Any]:
+    def _ask_all(self, *request: Any) -> list[Any]:
         for process in self._processes:
-            process.send(method)
+            process.send(*request)
         return [process.receive() for process in self._processes]
 
     def reset(self) -> Arrays:
         return concatenate(self._ask_all("reset"))
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        self._ask_all("set_attribute", name, value)
 
     def state(self) -> list[dict[str, Any]]:
         return [state for states in self._ask_all("state") for state in states]
@@ -88,13 +91,17 @@ class SubprocessEnvs:
             if rows := [row for row, position in enumerate(active) if position in process.positions]:
                 process.send("step", samples[rows], [active[row] - process.positions.start for row in rows])
                 first_rows[process] = rows[0]
-        observations, rewards, terminated, endings = zip(*(process.receive() for process in first_rows), strict=True)
+        observations, rewards, terminated, endings, infos = zip(
+            *(process.receive() for process in first_rows), strict=True
+        )
         shifted = [
             ending._replace(row=first + ending.row)
             for first, ended in zip(first_rows.values(), endings, strict=True)
             for ending in ended
         ]
-        return Steps(concatenate(observations), np.concatenate(rewards), np.concatenate(terminated), shifted)
+        return Steps(
+            concatenate(observations), np.concatenate(rewards), np.concatenate(terminated), shifted, list(chain(*infos))
+        )
 
     def restore(self, states: list[dict[str, Any]]) -> Restored:
         for process in self._processes:

@@ -9,9 +9,10 @@ import numpy as np
 
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.arrays import MASKS, STATES, Arrays, take
+from ppo_mx.envs.actions import Reals
+from ppo_mx.envs.nesting import path_name
 from ppo_mx.errors import InputError
 from ppo_mx.export.model import box_of
-from ppo_mx.run.checks import example_inputs
 
 BATCH_SIZES, STEPS_WITH_MEMORY = (1, 5), 12
 
@@ -28,8 +29,12 @@ def model_inputs(agent: Agent, inputs: Arrays) -> Arrays:
 
 def _expected(agent: Agent, inputs: Arrays, rng: np.random.Generator) -> Arrays:
     choice, distribution = agent.act(inputs, rng, greedy=True), agent.distribution
-    tables = np.split(choice["outputs"], [distribution.logit_count, distribution.network_outputs], axis=1)
-    expected = {name: table for name, table in zip(("logits", "means", "log_stds"), tables, strict=True) if table.size}
+    spans = {"logits": (0, distribution.logit_count), **distribution.parameter_spans}
+    expected = {name: choice["outputs"][:, begin:end] for name, (begin, end) in spans.items() if begin < end}
+    codec = agent.spaces.actions
+    for path, leaf in codec.leaves.items():
+        if isinstance(leaf, Reals):  # A choice between near-equal logits may fall either way.
+            expected[path_name(("actions", *path))] = leaf.decode(choice["squashed"][:, codec.columns[path]])
     expected["values"] = agent.values(inputs, np.zeros(len(choice["values"]))) * agent.reward_scale
     return expected | ({f"next_{STATES}": choice[STATES]} if agent.has_memory else {})
 
@@ -46,7 +51,7 @@ def check_export(path: Path, agent: Agent) -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
-    options, rng, examples = onnxruntime.SessionOptions(), np.random.default_rng(0), example_inputs(agent, 16)
+    options, rng, examples = onnxruntime.SessionOptions(), np.random.default_rng(0), agent.example_inputs(16)
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     with _naming_onnx_faults():
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

@@ -7,9 +7,10 @@ import onnx
 from gymnasium import spaces
 
 from ppo_mx.algorithm import baseline
+from ppo_mx.algorithm.action_distribution import ILLEGAL_LOGIT
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.distributions import ILLEGAL_LOGIT
 from ppo_mx.algorithm.normalization import OBSERVATION_LIMIT, PictureNormalizer
+from ppo_mx.algorithm.sampler import DETERMINISTIC
 from ppo_mx.arrays import MASKS, STATES
 from ppo_mx.envs.actions import Choices, Reals
 from ppo_mx.envs.nesting import is_nested, path_name
@@ -26,7 +27,8 @@ def box_of(codec: ObservationCodec, name: str) -> Leaf | None:
 
 
 def to_onnx(agent: Agent) -> onnx.ModelProto:
-    if agent.model.graph() is None:
+    sampler = agent.distribution.sampler
+    if agent.model.graph() is None or (sampler and sampler.model.graph() is None):
         raise InputError("This network runs only as Python, so it cannot be exported.")
     builder, codec = Builder(), agent.spaces.observations
     inputs = {name: _add_observation(builder, agent, name) for name in codec.shapes}
@@ -74,7 +76,7 @@ def _add_baseline(builder: Builder, fitted: baseline.FittedBaseline, inputs: str
 
 def _add_actions(builder: Builder, agent: Agent, outputs: str) -> None:
     codec, distribution = agent.spaces.actions, agent.distribution
-    count, middle, tables = distribution.logit_count, distribution.network_outputs, {}
+    count, tables = distribution.logit_count, {}
     samples = []
     if count:
         logits = builder.columns(outputs, 0, count)
@@ -83,10 +85,10 @@ def _add_actions(builder: Builder, agent: Agent, outputs: str) -> None:
         choices = (builder.apply("ArgMax", builder.columns(logits, *span), axis=1) for span in distribution.spans)
         samples += [builder.cast(choice, np.float32) for choice in choices]
         tables["logits"] = logits, count
-    if codec.real_count:
-        tables["means"] = builder.columns(outputs, count, middle), codec.real_count
-        tables["log_stds"] = builder.columns(outputs, middle, distribution.width), codec.real_count
-        samples.append(tables["means"][0])
+    if sampler := distribution.sampler:
+        parameters = {name: builder.columns(outputs, *span) for name, span in distribution.parameter_spans.items()}
+        tables |= {name: (tensor, codec.real_count) for name, tensor in parameters.items()}
+        samples += add_network(builder, sampler.model, parameters, DETERMINISTIC[1:], "distribution").values()
     best = builder.apply("Concat", *samples, axis=1)
     for path, leaf in codec.leaves.items():
         part = _decoded(builder, leaf, builder.columns(best, codec.columns[path].start, codec.columns[path].stop))
@@ -98,7 +100,7 @@ def _add_actions(builder: Builder, agent: Agent, outputs: str) -> None:
 def _decoded(builder: Builder, leaf: Choices | Reals, samples: str) -> str:
     if isinstance(leaf, Choices):
         return builder.apply("Add", builder.cast(samples, np.int64), leaf.starts)
-    unit = builder.cast(builder.apply("Tanh", samples) if leaf.bounding == "tanh" else samples, np.float64)
+    unit = builder.cast(samples, np.float64)
     actions = builder.apply("Add", builder.apply("Mul", unit, leaf.radius.ravel()), leaf.centre.ravel())
     for operator, bound in (("Max", leaf.space.low), ("Min", leaf.space.high)):
         actions = builder.apply(operator, actions, bound.astype(np.float64).ravel())

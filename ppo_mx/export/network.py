@@ -6,11 +6,11 @@ from typing import Any
 import onnx
 
 from ppo_mx.arrays import Arrays
-from ppo_mx.backend.engine import mx
-from ppo_mx.backend.graph import Edge, Graph, Node, apply
-from ppo_mx.backend.model import Model
 from ppo_mx.errors import InputError
 from ppo_mx.export.builder import OPSET, Builder
+from ppo_mx.runtime.engine import mx
+from ppo_mx.runtime.graph import Edge, Graph, Node, apply
+from ppo_mx.runtime.model import Model
 
 
 def _fold_constants(graph: Graph, weights: Arrays) -> Arrays:
@@ -21,6 +21,8 @@ def _fold_constants(graph: Graph, weights: Arrays) -> Arrays:
     folded = list(
         dict.fromkeys(edge for node in graph.nodes() for edge in node.inputs if edge in edges and edge[0] in stored)
     )
+    if not folded:
+        return {}
     symbol = graph.symbol(folded)
     executor = symbol.bind(mx.cpu(), {name: mx.nd.array(weights[name]) for name in symbol.list_arguments()})
     values = {f"constant{number}": output.asnumpy() for number, output in enumerate(executor.forward())}
@@ -41,7 +43,9 @@ def _simpler(node: Node) -> Edge | None:
     return None
 
 
-def add_network(builder: Builder, model: Model, inputs: dict[str, str], names: list[str]) -> dict[str, str]:
+def add_network(
+    builder: Builder, model: Model, inputs: dict[str, str], names: list[str], prefix: str = "network"
+) -> dict[str, str]:
     """The named outputs, each as (B, width). The exporter keeps no order among several, so it gets them as one."""
     graph, weights = Graph(model.symbol), model.state()
     graph.outputs = [graph.outputs[model.output_names.index(name)] for name in names]
@@ -55,9 +59,9 @@ def add_network(builder: Builder, model: Model, inputs: dict[str, str], names: l
             graph.substitute({(node, 0): simpler})
     used = [name for name in graph.symbol().list_arguments() if name in inputs]
     exported = _export(graph.symbol(), constants, [model.input_shapes[name] for name in used])
-    exported = onnx.compose.add_prefix_graph(exported, "network/")
+    exported = onnx.compose.add_prefix_graph(exported, f"{prefix}/")
     for name in used:
-        builder.apply("Identity", inputs[name], name=f"network/{name}")
+        builder.apply("Identity", inputs[name], name=f"{prefix}/{name}")
     builder.nodes.extend(exported.node)
     builder.constants.extend(exported.initializer)
     ends = [sum(widths[: number + 1]) for number in range(len(widths))]

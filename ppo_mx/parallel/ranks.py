@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
+from statistics import fmean
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from ppo_mx.errors import Diverged, InputError, RunError
 from ppo_mx.parallel.hardware import core_count, share_of_cores
 
 T = TypeVar("T")
+END_OF_BLOCK = ("the function's end", "")
 
 # MPICH's default launcher listens on every network interface. This one only forks.
 LOCAL_LAUNCHER = "mpiexec.gforker"
@@ -46,6 +48,7 @@ class Ranks:
         self.index: int = communicator.rank if communicator else 0
         self.count: int = communicator.size if communicator else 1
         self._shared_fault: BaseException | None = None
+        self._is_out_of_step = False
 
     @classmethod
     def of_mpi_job(cls) -> "Ranks":
@@ -81,6 +84,12 @@ class Ranks:
         return (
             dict(zip(values, self.sum(list(values.values())).tolist(), strict=True)) if self._communicator else values
         )
+
+    def mean_by_name(self, values: dict[str, float]) -> dict[str, float]:
+        """Over the ranks that have each name. A number on which they agree stays as it is."""
+        each = self.gather(values)
+        found = {name: [part[name] for part in each if name in part] for part in each for name in part}
+        return {name: numbers[0] if len(set(numbers)) == 1 else fmean(numbers) for name, numbers in found.items()}
 
     def sum_own_span(self, vector: np.ndarray, spans: Sequence[range]) -> None:
         """Replace this rank's span of a vector by that span's sum over all ranks. The spans cover the vector."""
@@ -132,20 +141,51 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """A fault in this block, on any rank, is raised on all of them. The block must hold no collective."""
+        """A fault in this block, on any rank, is raised on all of them. Its collectives must lie within `in_step`."""
         if not self._communicator:
             yield
             return
-        fault: BaseException | None = None
+        outcome: Any = END_OF_BLOCK
         try:
             yield
-        except (InputError, RunError, KeyboardInterrupt) as error:
-            fault = error
-        except (Exception, SystemExit):
-            fault = RunError(f"Worker {self.index} failed:\n{traceback.format_exc().rstrip()}")
-        self._shared_fault = next(filter(None, self.gather(fault)), None)
-        if self._shared_fault:
-            raise self._shared_fault
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            if self.all_raised(error) or self._is_out_of_step:
+                raise
+            is_explained = isinstance(error, InputError | RunError | KeyboardInterrupt)
+            outcome = (
+                error if is_explained else RunError(f"Worker {self.index} failed:\n{traceback.format_exc().rstrip()}")
+            )
+        self._meet(outcome)
+
+    @contextmanager
+    def in_step(self, call: str, digest: str) -> Iterator[None]:
+        """For collectives that a user's code sets off. All ranks must come to the same call and arguments."""
+        if self._communicator:
+            self._meet((call, digest))
+        try:
+            yield
+        except BaseException as error:
+            self._is_out_of_step = not self.all_raised(error)
+            raise
+
+    def _meet(self, outcome: BaseException | tuple[str, str]) -> None:
+        outcomes = self.gather(outcome)
+        for fault in (each for each in outcomes if isinstance(each, BaseException)):
+            raise self.shared(fault)
+        if len(set(outcomes)) > 1:
+            calls = list(dict.fromkeys(each[0] for each in outcomes if isinstance(each, tuple)))
+            found = f"gave {calls[0]} different arguments" if len(calls) == 1 else f"came to {' and to '.join(calls)}"
+            raise self.shared(
+                InputError(
+                    f"The workers {found}, but they must act alike and keep the same weights. "
+                    "Decide by numbers that they share, such as those of learner.average and learner.rng."
+                )
+            )
+
+    def shared(self, fault: BaseException) -> BaseException:
+        """Mark a fault that every rank is about to raise."""
+        self._shared_fault = fault if self._communicator else None
+        return fault
 
     def all_raised(self, fault: BaseException) -> bool:
         """Whether collectives are still safe. If not, the other ranks are waiting for this one."""

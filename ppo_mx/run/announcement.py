@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ppo_mx.algorithm import network
+from ppo_mx.algorithm import architecture
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.arrays import OBSERVATIONS
 from ppo_mx.config import references
@@ -18,15 +18,15 @@ AFFECT_ROUNDING = ("precision", "threads", "workers", "versions")
 
 def describe_network(agent: Agent) -> str:
     config, codec = agent.config, agent.spaces.observations
-    convolutions = network.convolutions_by_part(config, codec)
-    kind = "small conv" if network.SMALL_CONVOLUTIONS in convolutions.values() else "conv"
+    convolutions = architecture.convolutions_by_part(config, codec)
+    kind = "small conv" if architecture.SMALL_CONVOLUTIONS in convolutions.values() else "conv"
     kind = kind if any(convolutions.values()) else "mlp"
     kind = references.display_name(config.network_factory) if config.network_factory else kind
     if agent.has_memory:
         kind += " with memory" if config.memory == "none" else f" with {config.memory}"
 
     def described(name: str) -> str:
-        scale = network.input_scale(config, codec, name)
+        scale = architecture.input_scale(config, codec, name)
         scaling = "unscaled" if scale == 1 else f"divided by {1 / scale:g}"
         scaling = "standardised" if name in agent.normalizers else "as it is" if config.network_factory else scaling
         part = "" if name == OBSERVATIONS else f"{name.partition('.')[2]} "
@@ -62,6 +62,8 @@ def announce(experiment: Experiment, folder: RunFolder, start: Mapping[str, Any]
     )
     for doubt in start["doubts"]:
         say(doubt)
+    if start["changed_settings"]:
+        say(f"From here on, the run has {'; '.join(start['changed_settings'])}.")
     if start["step"] and value_at(config.learning_rate, start["step"], config.total_steps) == 0:
         say("The learning rate has fallen to 0, so nothing more is learned. Edit learning_rate in config.json.")
 
@@ -72,3 +74,10 @@ def warn_of_unsaved_code(experiment: Experiment) -> None:
             f"No file holds {', '.join(names)}, so the run cannot save that code. Its policy loads anywhere. "
             "To resume it from another process, call ppo_mx.resume(run, code=config)."
         )
+
+
+def announce_code(experiment: Experiment) -> None:
+    if experiment.code.files:
+        say(f"Running the run's own code: {', '.join(experiment.code.files)}.")
+    for path in experiment.code.changed_paths():
+        say(f"{path} has changed, and the run uses its own copy. To take the change, add --current-code.")

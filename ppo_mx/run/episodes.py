@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mx.algorithm.rollout import Rollout
+from ppo_mx.algorithm.transitions import Transitions
 from ppo_mx.parallel.ranks import Ranks
 
 WINDOW = 100
@@ -28,7 +28,7 @@ class EpisodeLog:
         self._lengths: deque[int] = deque(maxlen=WINDOW)
         self._infos: dict[str, deque[float | None]] = {key: deque(maxlen=WINDOW) for key in info_keys}
 
-    def add(self, rollout: Rollout, ranks: Ranks) -> list[dict[str, Any]]:
+    def add(self, rollout: Transitions, ranks: Ranks) -> list[dict[str, Any]]:
         """Count a rollout, and return a row for each episode that ended in it."""
         per_rank = ranks.gather(rollout.valid.sum(axis=1).tolist())
         steps = (self.step + np.cumsum([sum(row) for row in itertools.zip_longest(*per_rank, fillvalue=0)])).tolist()
@@ -66,4 +66,4 @@ class EpisodeLog:
         self.step, self._episodes = state["step"], state["episodes"]
         self._returns = deque(state["returns"], WINDOW)
         self._lengths = deque(state["lengths"], WINDOW)
-        self._infos = {key: deque(state.get("infos", {}).get(key, ()), WINDOW) for key in self._infos}
+        self._infos = {key: deque(state["infos"].get(key, ()), WINDOW) for key in self._infos}

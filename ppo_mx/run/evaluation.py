@@ -75,7 +75,7 @@ class _Group:
         choice = self._agent.act(take(self._inputs, self.active), self._rng, greedy=greedy)
         if STATES in choice:
             self._inputs[STATES][self.active] = choice[STATES]
-        return choice["actions"]
+        return choice["squashed"]
 
     def step(self, samples: np.ndarray) -> None:
         steps = self.envs.step(samples, self.active)

@@ -1,22 +1,22 @@
 """The training loop: iterate, log, evaluate, checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from ppo_mx.config.experiment import Experiment
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.messages import say
 from ppo_mx.parallel.ranks import Ranks
 from ppo_mx.policy import Policy
 from ppo_mx.run.callbacks import Callback, Iteration
+from ppo_mx.run.checks import check_network_is_unchanged
 from ppo_mx.run.evaluation import Evaluation, evaluate
 from ppo_mx.run.interrupts import Interrupts
+from ppo_mx.run.job import Job
 from ppo_mx.run.recorder import Recorder
 from ppo_mx.run.trainer import Trainer, whole_state
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
-from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.seeds import Stream
 
 
@@ -28,9 +28,8 @@ def crossed(interval: int, before: int, after: int) -> bool:
 @dataclass
 class Loop:
     trainer: Trainer
-    experiment: Experiment
-    folder: RunFolder
-    recorder: Recorder | None
+    job: Job
+    open_recorder: Callable[[], Recorder]
     ranks: Ranks
     interrupts: Interrupts
     callbacks: Sequence[Callback]
@@ -38,29 +37,37 @@ class Loop:
     _began: float = field(default_factory=perf_counter)
 
     def run(self) -> None:
-        agent = self.trainer.agent
-        self._described = {
-            "config": self.experiment.to_data(),
-            "spaces": agent.spaces.state(),
-            "graph": agent.model.graph(),
-        }
-        self._take_snapshot()
+        agent, self.experiment = self.trainer.agent, self.job.experiment
+        self._described = {"config": self.experiment.to_data(), "spaces": agent.spaces.state(), **agent.graphs()}
+        self.recorder: Recorder | None = None
+        self._has_folder = False
+        self._snapshot = self._take_snapshot()
         try:
-            # A rank that is killed gives the others no chance to save, and init_from's run may go away.
-            if self.ranks.count > 1 or agent.config.init_from:
-                self._save_snapshot()
+            if self.job.resuming:
+                self._open_folder()
             while self._advance():
                 pass
         except (Exception, KeyboardInterrupt, SystemExit) as fault:
-            if self.ranks.all_raised(fault):
+            if self._has_folder and self.ranks.all_raised(fault):
                 self._save_and_raise(fault)
             raise
+
+    def _open_folder(self) -> None:
+        with self.ranks.together():
+            self.recorder = self.open_recorder() if self.ranks.is_leader else None
+        self._has_folder = True
+        # A rank that is killed gives the others no chance to save, and init_from's run may go away.
+        if self.ranks.count > 1 or self.experiment.config.init_from:
+            self._save_snapshot()
 
     def _advance(self) -> bool:
         """Run one iteration, and return whether to go on."""
         config, log, ranks = self.experiment.config, self.trainer.episodes, self.ranks
         before = log.step
         measured, episodes = self.trainer.iterate()
+        snapshot = self._take_snapshot()
+        if not self._has_folder:  # The first iteration has tried all of the user's code on real samples.
+            self._open_folder()
         step = log.step
         metrics = {"step": step, "wall_seconds": self._wall_seconds(), **measured}
 
@@ -74,10 +81,12 @@ class Loop:
         with ranks.together():
             if self.recorder:
                 logged = last or before == 0 or crossed(config.log_interval, before, step)
+                if logged:
+                    check_network_is_unchanged(self.trainer.agent)
                 self.recorder.add_iteration(metrics, episodes, logged)
                 is_best = bool(evaluation and self.recorder.add_evaluation(step, self._wall_seconds(), evaluation))
 
-        self._take_snapshot()
+        self._snapshot = snapshot[0], snapshot[1] | {"wall_seconds": self._wall_seconds()}
         if last or any(ranks.gather(is_best)) or crossed(config.checkpoint_interval, before, step):
             self._save_snapshot()
         return not last
@@ -102,7 +111,7 @@ class Loop:
                 stop_requested = iteration._stop_requested
         return any(self.ranks.gather(stop_requested))
 
-    def _take_snapshot(self) -> None:
+    def _take_snapshot(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Hold a checkpoint in memory, so that the next iteration can be abandoned at any moment."""
         log = self.trainer.episodes
         with self.ranks.together():
@@ -114,7 +123,7 @@ class Loop:
             "env_state": training["envs"][0].get("env_state", []),
             **(self.trainer.agent.state() if self.ranks.is_leader else {}),
         }
-        self._snapshot: tuple[dict[str, Any], dict[str, Any]] = policy, training
+        return policy, training
 
     def _save_snapshot(self) -> None:
         policy, training = self._snapshot
@@ -132,11 +141,10 @@ class Loop:
         except (InputError, RunError) as failed_save:
             repeated = str(fault) == str(failed_save) or str(fault).startswith("Cannot write")
             outcome = ("" if repeated else f"{failed_save} ") + "The earlier checkpoints are whole."
-        advice = f"{outcome} To go on: {self.folder.resume_command}"
+        advice = f"{outcome} To go on: {self.job.folder.resume_command}"
         if isinstance(fault, SystemExit):
             fault = RunError(f"The run's own code called sys.exit({'' if fault.code is None else repr(fault.code)}).")
         if not isinstance(fault, KeyboardInterrupt | RunError | InputError):
             say(advice)
             raise fault
-        with self.ranks.together():
-            raise type(fault)(f"{str(fault) or 'Interrupted.'}\n{advice}") from None
+        raise self.ranks.shared(type(fault)(f"{str(fault) or 'Interrupted.'}\n{advice}")) from None

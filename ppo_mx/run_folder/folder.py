@@ -20,6 +20,7 @@ from ppo_mx.messages import say
 from ppo_mx.run_folder import archive
 from ppo_mx.run_folder.checkpoints import POLICY, Checkpoints
 from ppo_mx.run_folder.files import write_atomically, writing
+from ppo_mx.run_folder.migrations import upgraded_settings
 from ppo_mx.run_folder.tables import Table
 
 PathLike = str | os.PathLike[str]
@@ -77,6 +78,9 @@ class RunFolder:
         ):
             if path.exists():
                 raise InputError(f"{path} is in the way of a new run. Choose another --run-dir.")
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))  # noqa: PTH110
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"{self.path} cannot be a run folder: {nearest} is no folder that can be written to.")
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -99,7 +103,7 @@ class RunFolder:
             reason = f"it has no {CONFIG}" if self.path.exists() else "it does not exist"
             raise InputError(f"{self.path} is not a run folder: {reason}.")
         data = read_json(self.path / CONFIG)
-        archive.check_format(data.pop("format", None), self.path / CONFIG)
+        archive.check_format(version := data.pop("format", None), self.path / CONFIG)
         files, module = data.get("module_files"), data.get("config_module")
         if not isinstance(files, dict) or not all(isinstance(path, str) for path in files.values()):
             if "module_files" in data:
@@ -108,7 +112,10 @@ class RunFolder:
         for name in (*data["module_files"], *([] if module is None else [module])):
             if not (isinstance(name, str) and re.fullmatch(r"\w+(\.\w+)*", name)):
                 raise InputError(f"{self.path / CONFIG} has {name!r} where a module's name belongs.")
-        return data
+        steps = self.checkpoints.steps()[::-1]
+        return upgraded_settings(
+            data, version, lambda: self.checkpoints.read_first_whole(steps, (POLICY,))[0] if steps else None
+        )
 
     def read_experiment(self, current_code: bool = False, supplied: Config | None = None) -> Experiment:
         """It imports a config class of the user's."""

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from ppo_mx.algorithm.advantages import explained_variance, generalized_advantages, standardize
+from ppo_mx import gae
+from ppo_mx.algorithm.advantages import explained_variance, standardize
 
 
 def one_env(*columns):
@@ -11,31 +12,31 @@ def one_env(*columns):
 def test_gae_by_hand():
     # The TD errors are 1 + 0.5 * 2 - 1 = 1, 2 + 0.5 * 4 - 2 = 2 and 3 + 0.5 * 6 - 4 = 2.
     arrays = one_env([1, 2, 3], [1, 2, 4], [2, 4, 6], [False] * 3, [False] * 3)
-    assert generalized_advantages(*arrays, 0.5, 0.5).ravel().tolist() == [1.625, 2.5, 2]
+    assert gae(*arrays, 0.5, 0.5).ravel().tolist() == [1.625, 2.5, 2]
 
 
 def test_integer_rewards_and_boolean_flags():
     arrays = one_env([1, 1], [0, 0], [0, 0], [False, True], [False, True])
-    assert generalized_advantages(*arrays, 0.9, 1).ravel() == pytest.approx([1.9, 1])
+    assert gae(*arrays, 0.9, 1).ravel() == pytest.approx([1.9, 1])
 
 
 def test_nothing_crosses_a_truncation():
     arrays = one_env([1, 100], [0, 0], [4, 0], [False, False], [True, False])
-    assert generalized_advantages(*arrays, 0.5, 1).ravel().tolist() == [3, 100]
+    assert gae(*arrays, 0.5, 1).ravel().tolist() == [3, 100]
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_lambda_one_gives_the_discounted_return(seed):
     rewards, values = np.random.default_rng(seed).normal(size=(2, 10, 3))
     never = np.zeros((9, 3), bool)
-    advantages = generalized_advantages(rewards[:9], values[:9], values[1:], never, never, 0.9, 1)
+    advantages = gae(rewards[:9], values[:9], values[1:], never, never, 0.9, 1)
     assert advantages[0] + values[0] == pytest.approx(0.9 ** np.arange(9) @ rewards[:9] + 0.9**9 * values[9])
 
 
 def test_unequal_shapes_are_refused():
     table = np.zeros((3, 1))
     with pytest.raises(ValueError, match="one shape"):
-        generalized_advantages(table, table.ravel(), table, table, table, 0.9, 1)
+        gae(table, table.ravel(), table, table, table, 0.9, 1)
 
 
 @pytest.mark.parametrize(("given", "expected"), [([1, 3], [-1, 1]), ([5, 5, 5], [0, 0, 0]), ([2], [2])])

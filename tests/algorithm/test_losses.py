@@ -4,8 +4,8 @@ import pytest
 
 from ppo_mx import Config, ppo_loss
 from ppo_mx.algorithm import loss as losses
-from ppo_mx.arrays import Fields
-from ppo_mx.backend.engine import mx
+from ppo_mx.fields import Fields
+from ppo_mx.runtime.engine import mx
 
 nd = mx.nd
 

@@ -3,12 +3,23 @@ import numpy as np
 import pytest
 
 import ppo_mx
-from helpers import FRAMES, collect, collecting, column, flatten, learner, needs_bfloat16, tiny, toy, update, weights
-from ppo_mx.algorithm.targets import make_batch
-from ppo_mx.backend.compiled import backend as compiled
-from ppo_mx.backend.engine import mx
-from ppo_mx.config.schedules import scheduled_values
+from helpers import (
+    FRAMES,
+    collect,
+    collecting,
+    column,
+    flatten,
+    learner,
+    make_batch,
+    needs_bfloat16,
+    tiny,
+    toy,
+    update,
+    weights,
+)
 from ppo_mx.networks import Memory, nn
+from ppo_mx.runtime.compiled import runtime as compiled
+from ppo_mx.runtime.engine import mx
 from toy_envs import Toy
 
 ONE_PASS = {"epochs": 1, "num_minibatches": 1, "log_interval": 1}
@@ -54,13 +65,13 @@ def test_each_layers_state_is_blank_at_an_episodes_start(layers, values):
 
 def test_a_cut_episode_bootstraps_from_the_state_before_the_reset():
     with summing(2, 3) as (collector, agent):
-        assert make_batch(collect(collector), agent, {})["value_targets"].tolist() == [1 + 2, 1 + 3, 1 + 2]
+        assert make_batch(collect(collector), agent)["value_targets"].tolist() == [1 + 2, 1 + 3, 1 + 2]
 
 
 @pytest.mark.parametrize("eager", [False, True])
 def test_padding_counts_in_nothing(eager):
     with summing(3, 4, standardize_advantages="none", eager=eager) as (collector, agent):
-        batch = make_batch(collect(collector), agent, scheduled_values(agent.config, 0))
+        batch = make_batch(collect(collector), agent)
     metrics = update(learner(agent), batch | {"advantages": np.arange(1.0, 5), "value_targets": np.zeros(4)})
     assert (metrics["policy_loss"], metrics["value_loss"]) == pytest.approx((-2.5, (1 + 4 + 9 + 1) / 4))
 

@@ -4,8 +4,8 @@ from gymnasium import spaces
 
 from helpers import FRAMES, VECTORS, new_agent, tiny
 from ppo_mx import InputError
-from ppo_mx.backend.engine import mx
 from ppo_mx.networks import ActorCritic, ConvActorCritic
+from ppo_mx.runtime.engine import mx
 
 nn = mx.gluon.nn
 

@@ -10,8 +10,8 @@ import pytest
 import ppo_mx
 from helpers import TINY, assert_same_run, column, stop_at, toy, weights
 from ppo_mx import InputError, Schedule, ppo_loss
-from ppo_mx.backend.engine import mx
 from ppo_mx.networks import MlpActorCritic
+from ppo_mx.runtime.engine import mx
 
 
 def adding(term):
@@ -131,7 +131,7 @@ def test_a_hook_sees_true_successors_and_its_changes_reach_the_loss(train):
         (lambda rollout: setattr(rollout, "values", rollout.values), "but not 'values'"),
         (lambda rollout: setattr(rollout, "bonus", np.zeros(5)), r"begins with \(T, N\)"),
         (lambda rollout: rollout.rewards + 1, "in place"),
-        (lambda rollout, state: state.update(file=object()), "cannot hold the object at hook/state/file"),
+        (lambda rollout, state: state.update(file=object()), "cannot hold the object at state/file"),
         (lambda rollout, weather: None, "may ask by name for state"),
     ],
 )

@@ -6,8 +6,8 @@ import pytest
 
 import ppo_mx
 from helpers import column, toy
-from ppo_mx.backend.engine import mx
 from ppo_mx.run_folder.folder import RunFolder
+from ppo_mx.runtime.engine import mx
 from toy_envs import Counter, Endless, Toy
 
 STILL = {"learning_rate": 0, "total_steps": 32}

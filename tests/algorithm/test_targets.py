@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from helpers import collect, collecting, tiny
-from ppo_mx.algorithm.targets import make_batch
+from helpers import collect, collecting, make_batch, tiny
 from toy_envs import Toy
 
 
@@ -30,11 +29,11 @@ def targets(flags, horizon, **settings):
         shift = 3 if agent.normalizers else 0
         for normalizer in agent.normalizers.values():
             normalizer.update(np.array([[2.0], [4.0]]))
-        agent.backend.outputs = lambda inputs, names: {
+        agent.runtime.outputs = lambda inputs, names: {
             "outputs": np.zeros((len(inputs["observations"]), 2)),
             "values": inputs["observations"][:, 0] + shift,
         }
-        return make_batch(collect(collector), agent, {})["value_targets"]
+        return make_batch(collect(collector), agent)["value_targets"]
 
 
 @pytest.mark.parametrize("normalize", [False, True])

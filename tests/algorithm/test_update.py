@@ -7,7 +7,6 @@ from gymnasium import spaces
 import helpers
 from helpers import FRAMES, VECTORS, flatten, learner, new_agent, random_batch, tiny
 from ppo_mx.algorithm.minibatches import minibatches
-from ppo_mx.arrays import take
 
 NARROW_BOX = spaces.Box(-0.1, 0.1, (2,), np.float32)
 ONE_STEP = {"epochs": 1, "num_minibatches": 1}
@@ -20,12 +19,14 @@ def update(agent, batch, learning_rate=1e-3):
 @pytest.mark.parametrize(
     ("observations", "actions", "settings"),
     [
-        *((VECTORS, spaces.Discrete(3), {"epsilon": epsilon}) for epsilon in (0, 0.3, 1)),
+        *((VECTORS, spaces.Discrete(3), {"epsilon": epsilon}) for epsilon in (0, 0.3, 0.9)),
         (VECTORS, spaces.Discrete(3), {"epsilon": 0.3, "epsilon_rule": "greedy"}),
         (VECTORS, spaces.MultiDiscrete([2, 3]), {"epsilon": 0.3}),
         (VECTORS, spaces.MultiBinary(3), {}),
         (FRAMES, spaces.Discrete(4), {"epsilon": 0.1}),
         *((VECTORS, NARROW_BOX, {"action_bounding": bounding}) for bounding in ("clip", "tanh")),
+        (VECTORS, NARROW_BOX, {"distribution": "beta"}),
+        (VECTORS, NARROW_BOX, {"state_dependent_std": True}),
         *((VECTORS, NARROW_BOX, {"initial_log_std": log_std}) for log_std in (-100, 100)),
     ],
 )
@@ -65,7 +66,7 @@ def test_a_learning_rate_of_zero_changes_nothing():
 def test_a_duplicated_batch_gives_the_same_update():
     once, twice = (new_agent(tiny(**ONE_STEP)) for _ in range(2))
     batch = random_batch(once, 20)
-    doubled = take(batch, np.arange(40) % 20)
+    doubled = batch.take(np.arange(40) % 20)
     assert update(once, batch) == pytest.approx(update(twice, doubled), abs=1e-6)
     assert flatten(once.model.state()) == pytest.approx(flatten(twice.model.state()), abs=1e-6)
 
@@ -76,7 +77,16 @@ def test_a_duplicated_batch_gives_the_same_update():
 )
 def test_every_sample_is_used_once_an_epoch(samples, settings, sizes):
     agent = new_agent(tiny(epochs=1, **settings))
-    parts = [rows for rows, _ in minibatches(np.ones((samples, 1), bool), 1, agent.config, np.random.default_rng(0))]
+    parts = [
+        rows
+        for rows, _ in minibatches(
+            np.arange(samples)[:, None],
+            1,
+            agent.config.minibatch_size,
+            agent.config.num_minibatches,
+            np.random.default_rng(0),
+        )
+    ]
     assert [len(indices) for indices in parts] == sizes
     assert sorted(np.concatenate(parts)) == list(range(samples))
     update(agent, random_batch(agent, samples) | {"advantages": np.ones(samples)})

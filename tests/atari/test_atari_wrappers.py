@@ -48,9 +48,9 @@ def collect(steps, *games, **settings):
     config = AtariConfig(
         env_factory=lambda config: wrap(unmade.pop(0), config), num_envs=len(games), **PLAIN | settings
     )
-    with helpers.collecting(config.replace(horizon=steps, network="mlp")) as (collector, _):
-        act = collector.act
-        collector.act = lambda *given: act(*given) | {"actions": np.zeros((len(games), 1))}
+    with helpers.collecting(config.replace(horizon=steps, network="mlp")) as (collector, agent):
+        act = agent.act
+        agent.act = lambda *given: act(*given) | {"squashed": np.zeros((len(games), 1))}
         return helpers.collect(collector)
 
 

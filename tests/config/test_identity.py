@@ -10,12 +10,25 @@ import pytest
 
 import ppo_mx
 from command import PPO_MX, PRETRAINED
-from helpers import TINY, TINY_FLAGS, assert_same_run, column, run_process, saved_steps, started, wait_until, weights
+from helpers import (
+    ROOT,
+    TINY,
+    TINY_FLAGS,
+    assert_same_run,
+    column,
+    run_process,
+    saved_steps,
+    started,
+    wait_until,
+    weights,
+)
 from ppo_mx.run_folder.folder import RunFolder
 
 ENV = """
+import itertools
 import toy_envs
 print("importing")
+CALLS = itertools.count()
 
 class Paid(toy_envs.Counter):
     def pay(self, action):
@@ -66,7 +79,7 @@ def test_env_workers_evaluate_the_runs_own_copy(cli):
 
 
 def test_one_flag_takes_a_fix():
-    write_env("1 / (self.time < 3)")
+    write_env("1 / (next(CALLS) < 50)")
     assert run_process(*PPO_MX, "train", "idea.py", "--run-dir=run").returncode == 1
     write_env(1)
     again = run_process(*PPO_MX, "resume", "run")
@@ -129,6 +142,20 @@ def test_a_strangers_policy_loads_acts_and_exports_with_no_import(cli):
         "import command, ppo_mx; ppo_mx.load('run').act([[0] * 4]); command.main(['export', 'run', '--output=a.onnx'])"
     )
     assert run_process(sys.executable, "-c", program).stdout == "a.onnx\n"
+    assert not Path("imported").exists()
+
+
+def test_a_strangers_distribution_needs_no_import_either(cli):
+    source = (
+        (ROOT / "experiments/ideas/squashed_gaussian.py")
+        .read_text()
+        .replace("experiments.hyperparams.pendulum", "frozen_presets.continuous")
+    )
+    Path("stranger.py").write_text(source + "open('imported', 'w').close()")
+    cli("train", "stranger.py", *TINY_FLAGS, "--run-dir=run")
+    Path("imported").unlink()
+    program = "import ppo_mx; a = ppo_mx.load('run').act([[0] * 3] * 99); print(0.5 < a.std(), abs(a).max() < 2)"
+    assert run_process(sys.executable, "-c", program).stdout == "True True\n"
     assert not Path("imported").exists()
 
 

@@ -5,7 +5,6 @@ from gymnasium.vector.utils import batch_space
 
 import ppo_mx
 from helpers import FRAMES, VECTORS, new_agent, tiny
-from ppo_mx.envs.actions import ActionCodec
 
 
 @pytest.mark.parametrize(
@@ -67,8 +66,9 @@ def test_channels_first_or_last_give_the_same_value():
 
 @pytest.mark.parametrize(("bounding", "expected"), [("clip", [2, 4, 5, 6]), ("tanh", [2, 4, 4.924234, 6])])
 def test_samples_map_to_the_bounds(bounding, expected):
-    codec = ActionCodec(spaces.Box(2, 6, (1,)), bounding)
-    assert codec.decode(np.array([[-50], [0], [0.5], [50]])).ravel() == pytest.approx(expected)
+    agent = new_agent(tiny(action_bounding=bounding), actions=spaces.Box(2, 6, (1,)))
+    squashed = agent.distribution.continuous.squash(np, np.array([[-50], [0], [0.5], [50]]))
+    assert agent.spaces.actions.decode(squashed).ravel() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,87 @@
 """Each idea's own code, on settings of the tests'."""
 
+import importlib
+import itertools
 import math
+import pkgutil
+import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import ppo_mx
-from atari import AtariConfig
-from experiments.ideas import adaptive_kl, dual_clip, impala, reward_head, rnd
-from helpers import ROOT, TINY, TINY_FLAGS, assert_same_run, column, needs_bfloat16, toy
-from ppo_mx.arrays import Fields
-from ppo_mx.backend.engine import mx
+from experiments import ideas
+from experiments.ideas import adaptive_kl, drac, dual_clip, rnd
+from helpers import ROOT, TINY, TINY_FLAGS, assert_same_run, column, needs_bfloat16, saved_steps, toy, weights
+from ppo_mx.algorithm.ppo import OPEN_STEPS
+from ppo_mx.fields import Fields
+from ppo_mx.run_folder.folder import RunFolder
+from ppo_mx.runtime.engine import mx
 from toy_envs import Toy
 
-KL = {"loss_function": adaptive_kl.kl_penalty_loss, "rollout_hook": adaptive_kl.adapt_beta}
-REWARD_HEAD = {"network_factory": reward_head.WithRewardHead, "loss_function": reward_head.reward_head_loss}
-RND = {"network_factory": rnd.WithNovelty, "rollout_hook": rnd.add_bonus, "loss_function": rnd.rnd_loss}
+IDEAS = [module.name for module in pkgutil.iter_modules(ideas.__path__)]
+OF_THE_IDEA = ("env", "env_factory", "network_factory", "distribution", "step_info_keys", *OPEN_STEPS)
+SOON = {
+    "ppg": {"phase_iterations": 3, "auxiliary_epochs": 1},
+    "redo": {"recycle_interval": 1, "dormancy": 0.5},
+    "lagrangian": {"cost_limit": -1, "horizon": 32},
+    "curriculum": {"promotion": 0.1},
+    "impala": {"frame_height": 16, "frame_width": 16, "precision": "float32"},
+}
+
+
+def idea(name, **settings):
+    """Its own code, on settings that no shipped preset has a part in."""
+    config = importlib.import_module(f"experiments.ideas.{name}").config
+    own = {setting: getattr(config, setting) for setting in OF_THE_IDEA}
+    return type(config)(**TINY | own | SOON.get(name, {}) | {"log_interval": 1} | settings)
+
+
+@pytest.mark.parametrize("name", IDEAS)
+def test_every_idea_is_exact_on_every_path(cli, name):
+    config = idea(name, optimizer="sgd", learning_rate=0.01, total_steps=96)
+    config = config.replace(**{"teacher_weight": 1} if name == "kickstart" else {})
+    fast, eager = (weights(ppo_mx.train(config.replace(eager=eager), str(eager))) for eager in (False, True))
+    assert fast == pytest.approx(eager, abs=1e-4)
+
+    shared = config.replace(optimizer="adam", learning_rate=1e-3, workers=2, total_steps=192, checkpoint_interval=1)
+    calm = ppo_mx.train(shared.replace(keep_checkpoints=9), "calm")
+    run = shutil.copytree(calm, "run")
+    for step in saved_steps(run)[3:]:
+        shutil.rmtree(RunFolder(run).checkpoints.path(step))
+    assert saved_steps(run)[-1] < 192
+    assert_same_run(ppo_mx.resume(run), calm)
+    assert cli("export", calm, "--output=policy.onnx") == (0, "policy.onnx\n", "")
+
+
+@pytest.mark.parametrize("name", IDEAS)
+def test_every_idea_is_short(name):
+    assert len((ROOT / f"experiments/ideas/{name}.py").read_text().splitlines()) <= 85
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("drac", {"env_factory": None}, "needs an env whose observation is one picture"),
+        ("squashed_gaussian", {"env": "CartPole-v1"}, "distribution is for continuous actions"),
+        ("curriculum", {"env_factory": None}, "have an attribute 'start'"),
+        ("kickstart", {"env": "Acrobot-v1"}, "takes a batch"),
+        ("rnd", {"paths": 3, "max_path_length": 5}, "not paths"),
+    ],
+)
+def test_an_idea_says_where_it_cannot_work(name, settings, message):
+    with pytest.raises(ppo_mx.InputError, match=message):
+        ppo_mx.train(idea(name, **settings), "run")
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("name", ["rnd", "ppg"])
+def test_a_dict_with_memory_masks_and_gsde(name):
+    everything = {"drop_observations": "more.1", "action_masks": True, "memory": "gru", "gsde_interval": 2}
+    flat = {"picture_layout": "flat"} if name == "ppg" else {}
+    run = ppo_mx.train(idea(name, env=toy("Everything"), memory_size=4, **everything, **flat), "run")
+    assert column(run, "novelty" if name == "rnd" else "clone_kl")[2] >= 0
 
 
 @pytest.mark.parametrize(
@@ -41,33 +105,19 @@ def test_dual_clip_by_hand(ratio, advantage, loss, gradient):
 
 @pytest.mark.parametrize(("kl", "beta"), [(0.02, 8), (0.01, 4), (0.005, 2)])
 def test_beta_follows_the_kl(kl, beta):
-    rollout = SimpleNamespace()
-    adaptive_kl.adapt_beta(rollout, {"beta": 4}, {"kl": kl}, adaptive_kl.AdaptiveKlConfig(kl_target=0.01))
-    assert rollout.beta == beta
+    assert adaptive_kl.next_beta(4, kl, 0.01) == beta
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings", "metric"),
-    [
-        (adaptive_kl.AdaptiveKlConfig, KL, "beta"),
-        (rnd.RndConfig, RND | {"optimizer": "mxnet.optimizer:Adam", "workers": 2}, "novelty"),
-    ],
-    ids=["adaptive KL", "RND"],
-)
-def test_an_idea_resumes_exactly(kind, settings, metric):
-    config = kind(**TINY, **settings, log_interval=1)
-    calm = ppo_mx.train(config, "calm")
-    assert_same_run(calm, ppo_mx.resume(ppo_mx.train(config.replace(total_steps=64), "run"), total_steps=128))
-    assert column("run", metric) == column(calm, metric)
-    assert len(set(column(calm, metric))) == 4
+def test_beta_adapts_to_the_kl_after_the_update():
+    # During a single step the KL is still 0.
+    run = ppo_mx.train(idea("adaptive_kl", epochs=1, num_minibatches=1, learning_rate=0.05, kl_target=1e-4), "run")
+    assert column(run, "beta")[:2] == [1, 2]
 
 
 @pytest.mark.parametrize("precision", ["float32", pytest.param("bfloat16", marks=needs_bfloat16)])
 def test_the_reward_head_learns_the_reward(precision):
     settings = {"env": toy("Cue"), "total_steps": 1600, "learning_rate": 0.01, "epsilon": 0.5, "precision": precision}
-    first, last = column(
-        ppo_mx.train(reward_head.RewardHeadConfig(**TINY | REWARD_HEAD | settings), "run"), "reward_error"
-    )
+    first, *_, last = column(ppo_mx.train(idea("reward_head", **settings), "run"), "reward_error")
     assert last < 0.01 < 0.2 < first
 
 
@@ -88,26 +138,26 @@ class Corridor(Toy):
 
 @pytest.mark.parametrize(("bonus", "solves"), [(0.5, True), (0, False)])
 def test_only_curiosity_finds_the_far_end(bonus, solves):
-    settings = {
-        "num_envs": 8,
-        "horizon": 30,
-        "minibatch_size": 120,
-        "epochs": 4,
-        "total_steps": 12_000,
-        "learning_rate": 1e-3,
-    }
-    config = rnd.RndConfig(**TINY | RND | settings, env_factory=Corridor, bonus_weight=bonus)
+    settings = {"num_envs": 8, "horizon": 30, "minibatch_size": 120, "epochs": 4, "total_steps": 12_000}
+    config = idea("rnd", **settings, learning_rate=1e-3, env_factory=Corridor, bonus_weight=bonus)
     assert (column(ppo_mx.train(config, "run"), "return_mean")[-1] > 1) == solves
 
 
-def test_the_impala_trunk_trains_on_atari():
-    config = AtariConfig(**TINY, network_factory=impala.impala, frame_height=32, frame_width=32, log_interval=1)
-    run = ppo_mx.train(config.replace(total_steps=64), "run")
-    assert min(column(run, "grad_norm")) > 0
-    assert ppo_mx.load(run).act(np.zeros((1, 4, 32, 32), np.uint8)).shape == (1,)
+def test_rnds_deviation_by_hand():
+    assert rnd.return_deviation(np.array([[2], [3]]), 0.5, {}) == 1  # The sums are 2 and 4.
+
+
+def test_a_shift_moves_the_whole_picture():
+    pictures = np.zeros((200, 2, 5, 5), np.uint8)
+    pictures[:, :, 2, 2] = 9
+    moved = drac.shifted(pictures, 1, np.random.default_rng(0))
+    assert (moved.sum(axis=(2, 3)) == 9).all()
+    assert (moved[:, 0] == moved[:, 1]).all()
+    assert set(map(tuple, np.argwhere(moved[:, 0])[:, 1:])) == set(itertools.product((1, 2, 3), repeat=2))
 
 
 def test_an_idea_is_swept_over_its_own_setting(cli):
     flags = ["--seeds=1", "--grid", "dual-clip", "2", "3,2", "--sweep-dir=sweep"]
+    flags += ["--env=CartPole-v1", "--num-minibatches=1", "--paths=none"]
     assert cli("sweep", ROOT / "experiments/ideas/dual_clip.py", *TINY_FLAGS, *flags).status == 0
     assert [column(run, "dual_clip")[0] for run in sorted(Path("sweep").glob("*/"))] == [2, 3]

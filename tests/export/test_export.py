@@ -5,9 +5,9 @@ from gymnasium import spaces
 
 import ppo_mx
 from helpers import FRAMES, VECTORS
-from ppo_mx.backend.engine import mx
 from ppo_mx.export import network
 from ppo_mx.networks import ActorCritic, nn
+from ppo_mx.runtime.engine import mx
 
 FAR = spaces.Box(990, 1010, (2, 2), np.float32)
 BOUNDED = spaces.Box(np.float32([-0.1, 2]), np.float32([0.1, 6]))

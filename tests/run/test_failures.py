@@ -5,9 +5,9 @@ import pytest
 
 import ppo_mx
 from helpers import TINY_FLAGS, assert_same_run, is_gone, run_process, saved_steps, started, toy, wait_until
-from ppo_mx.backend.optimizers import Optimizer
 from ppo_mx.envs.local import LocalEnvs
 from ppo_mx.run_folder import archive
+from ppo_mx.runtime.optimizers import ShardedOptimizer
 
 FAULTY = ["train", "discrete", *TINY_FLAGS, "--env", toy("Faulty"), "--run-dir=run"]
 
@@ -38,14 +38,14 @@ def test_the_users_own_exception_passes_through(cli, monkeypatch):
 
 def test_an_exploding_loss_keeps_finite_weights(train, tmp_path):
     with pytest.raises(ppo_mx.RunError, match="NaN or infinite"):
-        train(learning_rate=1e30)
+        train(learning_rate=ppo_mx.Schedule.piecewise([(0, 0), (32, 1e30)]))
     assert abs(ppo_mx.load(tmp_path / "run").value([[0, 0, 0, 0]])) < 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(LocalEnvs, "step", 25), (Optimizer, "step", 6), (archive, "to_bytes", 4)],
+    [(LocalEnvs, "step", 25), (ShardedOptimizer, "step", 6), (archive, "to_bytes", 4)],
     ids=["rollout", "update", "save"],
 )
 def test_a_signal_leaves_a_checkpoint_as_good_as_any(cli, monkeypatch, tmp_path, number, owner, name, call):

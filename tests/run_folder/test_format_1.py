@@ -9,7 +9,6 @@ import pytest
 
 import ppo_mx
 from helpers import column
-from ppo_mx.config import kinds
 from ppo_mx.run_folder.folder import RunFolder
 
 SAMPLES = Path(__file__).parents[1] / "format_1"
@@ -35,13 +34,4 @@ def test_it_resumes_whole(cli, name):
     assert column(run, "loss")[2:] == pytest.approx(EXPECTED[name]["losses_after_resume"], rel=2e-3, abs=1e-4)
     assert column(run, "learning_rate") == pytest.approx([0.01, 0.0075, 0.005, 0.0025])
     (training,) = RunFolder(run).checkpoints.read_first_whole([256], ("training.safetensors",))
-    assert training["optimizer"]["count"] == 16
-
-
-def test_what_its_saved_modules_may_import_is_there():
-    from ppo_mx.schedules import Schedule
-    from ppo_mx.settings import Count, Margins
-
-    from ppo_mx.config import Config
-
-    assert (Config, Schedule, Count, Margins) == (ppo_mx.Config, ppo_mx.Schedule, kinds.Count, kinds.Margins)
+    assert training["optimizers"][""]["count"] == 16

@@ -4,7 +4,6 @@ import subprocess
 import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -12,12 +11,12 @@ import pytest
 from gymnasium import spaces
 
 from command import PPO_MX
-from ppo_mx import Config
+from ppo_mx import Batch, Config, ppo_loss
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.collector import Collector
+from ppo_mx.algorithm.fitting import Fitter
 from ppo_mx.algorithm.loss_data import old_log_probs
-from ppo_mx.algorithm.ppo import PPO
-from ppo_mx.backend import open_backend
+from ppo_mx.algorithm.targets import Targets, fill_values
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.schedules import scheduled_values
 from ppo_mx.envs.open import open_envs
@@ -27,6 +26,7 @@ from ppo_mx.parallel.hardware import cpu_flags
 from ppo_mx.parallel.ranks import ALONE
 from ppo_mx.run.trainer import plan_envs
 from ppo_mx.run_folder.folder import RunFolder
+from ppo_mx.runtime import open_runtime
 
 ROOT = Path(__file__).parents[2]
 TINY = {"num_envs": 2, "horizon": 16, "epochs": 2, "minibatch_size": 16, "total_steps": 128, "eval_interval": 0}
@@ -56,21 +56,23 @@ def random_batch(agent, size):
     rng, codec, scheduled = np.random.default_rng(0), agent.spaces.observations, scheduled_values(agent.config, 0)
     inputs = agent.blank_inputs(size) | codec.encode(codec.examples(size))
     chosen = agent.act(inputs, rng, scheduled["epsilon"], agent.config.epsilon_rule == "greedy")
-    batch = agent.normalize(inputs) | {name: np.array(value) for name, value in scheduled.items()}
-    batch |= {"actions": chosen["actions"], "old_outputs": chosen["outputs"], "old_values": chosen["values"]}
+    batch = inputs | {"actions": chosen["actions"], "old_outputs": chosen["outputs"], "old_values": chosen["values"]}
     batch |= dict(zip(["advantages", "value_targets", "rewards"], rng.normal(size=(3, size)), strict=True))
-    return batch | {"old_log_probs": old_log_probs(agent, batch)}
+    return Batch._of(batch | {"old_log_probs": old_log_probs(agent, batch, scheduled["epsilon"])})
 
 
 def learner(agent, bfloat16=False, ranks=ALONE):
-    """PPO with no envs."""
-    backend = open_backend(agent.model, agent.config.eager, bfloat16)
-    return PPO(agent, SimpleNamespace(indices=range(1)), backend, ranks)
+    return Fitter(agent, open_runtime(agent.model, agent.config.eager, bfloat16), ranks, lambda: None)
 
 
-def update(ppo, batch, learning_rate=1e-3, rng=None):
-    valid = np.ones((len(batch["actions"]), 1), bool)
-    return ppo.update(batch, valid, learning_rate, rng or np.random.default_rng(0))
+def update(fitter, batch, learning_rate=1e-3, rng=None, loss=ppo_loss):
+    fitter.begin(0, rng or np.random.default_rng(0))
+    return fitter.fit(loss, batch, {"learning_rate": learning_rate})
+
+
+def make_batch(rollout, agent):
+    fill_values(rollout, agent)
+    return Targets(agent).make_batch(rollout, 0)
 
 
 @contextmanager
@@ -79,7 +81,7 @@ def collecting(config):
     with closing(open_envs(Experiment(config), plan_envs(config))) as envs:
         agent = Agent(config, envs.spaces)
         agent.model.initialize(0)
-        collector = Collector(agent, envs, agent.backend)
+        collector = Collector(agent, envs, agent.runtime)
         collector.start()
         yield collector, agent
 

@@ -8,20 +8,19 @@ from helpers import flatten, learner, new_agent, random_batch, tiny, update
 from ppo_mx.algorithm.baseline import FittedBaseline
 from ppo_mx.algorithm.minibatches import minibatches
 from ppo_mx.algorithm.normalization import RunningMoments
-from ppo_mx.arrays import take
-from ppo_mx.backend.optimizers import merged
 from ppo_mx.parallel.ranks import ALONE, Ranks
 from ppo_mx.run.trainer import Trainer
+from ppo_mx.runtime.optimizers import merged
 
 ranks = Ranks.of_mpi_job()
 
 
 def results(group, rows, **settings):
     agent = new_agent(tiny(epochs=3, num_minibatches=1, **settings))
-    batch = take(random_batch(agent, 20), rows)
+    batch = random_batch(agent, 20).take(rows)
     ppo = learner(agent, ranks=group)
     metrics = update(ppo, batch)
-    means = merged(group.gather(ppo.optimizer.state())).get("means", {"": np.zeros(1)})
+    means = merged(group.gather(ppo.optimizers[""].state())).get("means", {"": np.zeros(1)})
     moments, baseline = RunningMoments((3,)), FittedBaseline(3, 1.0)
     moments.update(batch["observations"], group)
     baseline.fit(batch["observations"], np.arange(20)[rows], batch["value_targets"], group)
@@ -47,7 +46,7 @@ class Unshuffled:
 
 def after_two_minibatches(group, rows):
     agent = new_agent(tiny(epochs=2, num_minibatches=2))
-    batch = take(random_batch(agent, 20), rows)
+    batch = random_batch(agent, 20).take(rows)
     update(learner(agent, ranks=group), batch, rng=Unshuffled())
     return flatten(agent.model.state())
 
@@ -57,20 +56,18 @@ own = (np.arange(20) % 10 < 7) == ranks.is_leader
 assert_allclose(after_two_minibatches(ranks, own), after_two_minibatches(ALONE, slice(20)), atol=1e-5)
 
 # Unequal shares never make a minibatch too large.
-valid = np.ones((5 if ranks.is_leader else 7, 1), bool)
-assert [
-    size for _, size in minibatches(valid, 1, tiny(epochs=1, minibatch_size=4), np.random.default_rng(0), ranks)
-] == [4] * 3
+rows = np.arange(5 if ranks.is_leader else 7)[:, None]
+assert [size for _, size in minibatches(rows, 1, 4, None, np.random.default_rng(0), ranks)] == [4] * 3
 
 # A state that two ranks saved goes on in one process.
 for optimizer in ("soap", "mxnet.optimizer:Adam"):
     agent = new_agent(tiny(epochs=3, num_minibatches=1, optimizer=optimizer))
     ppo, batch, alone = learner(agent, ranks=ranks), random_batch(agent, 20), new_agent(agent.config)
-    half = take(batch, ranks.share(20))
+    half = batch.take(ranks.share(20))
     update(ppo, half)
     alone.restore(agent.state())
     resumed = learner(alone)
-    resumed.optimizer.restore(merged(ranks.gather(ppo.optimizer.state())))
+    resumed.optimizers[""].restore(merged(ranks.gather(ppo.optimizers[""].state())))
     update(ppo, half)
     update(resumed, batch)
     assert_allclose(flatten(agent.model.state()), flatten(alone.model.state()), atol=1e-4)

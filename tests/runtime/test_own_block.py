@@ -1,0 +1,94 @@
+"""What a user's block brings is kept, and what would break PPO is refused."""
+
+import numpy as np
+import pytest
+
+import ppo_mx
+from helpers import flatten, new_agent, tiny, weights
+from ppo_mx.config.settings import Activation
+from ppo_mx.networks import ActorCritic, nn
+from ppo_mx.run_folder.folder import RunFolder
+from ppo_mx.runtime.engine import mx
+
+
+class Block(nn.HybridBlock):
+    def __init__(self, middle=lambda F, x: x, in_units=0, last=lambda F, x: x):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Dense(4, in_units=in_units), middle, last
+        self.logits, self.value = nn.Dense(2, in_units=4), nn.Dense(1, in_units=4)
+
+    def hybrid_forward(self, F, observations):
+        features = self.middle(F, self.first(observations))
+        return self.last(F, self.logits(features)), self.value(features)
+
+
+def initialized(initializer, **options):
+    block = Block(**options)
+    block.initialize(initializer)
+    return block
+
+
+def test_a_deferred_initialiser_is_honoured():
+    state = new_agent(tiny(network_factory=lambda: initialized(mx.init.Constant(0.25)))).model.state()
+    assert {value for name, array in state.items() if "weight" in name for value in array.flat} == {0.25}
+
+
+def test_weights_drawn_in_the_factory_follow_the_seed():
+    configs = (tiny(network_factory=lambda: initialized(mx.init.Xavier(), in_units=3), seed=seed) for seed in (1, 1, 2))
+    first, again, other = (flatten(new_agent(config).model.state()) for config in configs)
+    assert (np.array_equal(first, again), np.array_equal(first, other)) == (True, False)
+
+
+class Gain(nn.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        self.gain = self.params.get("gain", shape=(4,))
+
+    def hybrid_forward(self, F, inputs, gain):
+        return inputs * (1 - gain)
+
+
+def with_gain(num_outputs):
+    return ActorCritic(num_outputs, Gain, shared_trunk=True)
+
+
+def test_a_vector_parameter_trains_and_exports(cli, train):
+    still, moved = (train(str(rate), network_factory=with_gain, learning_rate=rate) for rate in (0, 0.01))
+    gains = [RunFolder(run).read_policy()["weights"]["network.trunk.gain"] for run in (still, moved)]
+    assert (gains[0] != gains[1]).all()
+    assert cli("export", moved, "--output=policy.onnx").status == 0
+
+
+class Listed(Block):
+    def __init__(self):
+        super().__init__(lambda F, x: self.layers[0](x))
+        self.layers = [nn.Dense(4)]
+
+
+@pytest.mark.filterwarnings("ignore:.*unregistered container")
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (lambda: Block(last=lambda F, x: F.softmax(x)), "Logits are wanted"),
+        (Listed, "not in a Python list"),
+        (lambda: Block(lambda F, x: x + 0.1 * F.random.normal_like(x)), "other outputs each time"),
+        (lambda: Block(lambda F, x: F.Dropout(x, 0.1)), "other outputs each time"),
+        (lambda: Block(lambda F, x: F.broadcast_sub(x, F.mean(x, axis=0, keepdims=True))), "rest of its batch"),
+        (lambda: ActorCritic(2, mx.gluon.contrib.nn.SyncBatchNorm, shared_trunk=True), "keeps statistics"),
+    ],
+)
+def test_it_is_refused_by_its_behaviour(train, factory, message):
+    with pytest.raises(ppo_mx.InputError, match=message):
+        train(network_factory=factory)
+
+
+@pytest.mark.parametrize("activation", Activation.__args__)
+def test_every_activation_trains_and_exports(cli, train, activation):
+    run = train(activation=activation, layer_norm=activation == "relu", total_steps=32)
+    assert np.isfinite(weights(run)).all()
+    assert cli("export", run, "--output=policy.onnx") == (0, "policy.onnx\n", "")
+
+
+def test_the_value_has_its_own_sizes():
+    shapes = new_agent(tiny(hidden_sizes=[5], value_hidden_sizes=[7, 6])).model.trained.shapes
+    assert (shapes["network.policy_head.weight"], shapes["network.value_head.weight"]) == ((2, 5), (1, 6))

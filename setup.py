@@ -9,13 +9,15 @@ EXTRAS = {
     "plot": ["matplotlib>=3.8", "scipy>=1.15"],
     "video": ["imageio-ffmpeg>=0.5", "pillow>=10", "pygame-ce>=2.5"],
     "tensorboard": ["tensorboardX>=2.6"],
-    "tune": ["optuna>=4,<5", "matplotlib>=3.8", "scipy>=1.15"],
+    "tune": ["optuna>=4.2,<5", "matplotlib>=3.8", "scipy>=1.15"],
+    "agents": ["pettingzoo>=1.25", "mpe2>=1.2"],
     "minigrid": ["minigrid>=3.1"],
     # MXNet's exporter uses onnx.mapping, which 1.19 removed.
     "onnx": ["onnx>=1.16,<1.19", "onnxruntime>=1.18"],
 }
 EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})
-EXTRAS["dev"] = [*EXTRAS["all"], "pytest>=8", "pytest-xdist", "ruff", "mypy"]
+EXTRAS["envpool"] = ["envpool>=1.2.5,<2"]  # 740 MB, so it is not in "all"
+EXTRAS["dev"] = [*EXTRAS["all"], *EXTRAS["envpool"], "pytest>=8", "pytest-xdist", "ruff", "mypy"]
 
 setup(
     name="ppo-mx",

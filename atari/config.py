@@ -11,18 +11,13 @@ from ppo_mx.envs.open import evaluates_natively
 
 SCREEN_HEIGHT, SCREEN_WIDTH = 210, 160
 MAX_FRAME_STACK, MAX_GAMES = 256, 1024
+RULES = (
+    *("full_action_space", "sticky_actions", "noop_max", "frame_skip", "max_frames"),
+    *("fire_on_reset", "fire_first_action", "fresh_start_on_life_loss"),
+)
 PREPROCESSING = (
-    *(
-        "full_action_space",
-        "mode",
-        "difficulty",
-        "sticky_actions",
-        "noop_max",
-        "fire_on_reset",
-        "frame_skip",
-        "max_pool",
-    ),
-    *("grayscale", "frame_height", "frame_width", "crop", "frame_stack", "fresh_start_on_life_loss", "max_frames"),
+    *(*RULES, "mode", "difficulty"),
+    *("max_pool", "grayscale", "frame_height", "frame_width", "crop", "frame_stack"),
 )
 
 
@@ -52,6 +47,8 @@ class AtariConfig(Config):
     """A game begins after a random number of idle frames, fewer than this."""
     fire_on_reset: bool = True
     """Press FIRE at the start of a game."""
+    fire_first_action: bool = True
+    """With fire_on_reset and sticky actions, which may swallow that press, a game's first action is FIRE too."""
     frame_skip: Count = 4
     """Frames for which an action is held."""
     max_pool: bool = True
@@ -82,6 +79,12 @@ class AtariConfig(Config):
     def _settled(self) -> "AtariConfig":
         super()._settled()
         game = find_game(self.env)
+        if game.frame_skip not in (None, str(self.frame_skip)):
+            title = title_of(game.rom)
+            raise InputError(
+                f"env {self.env} stands for a frame skip of {game.frame_skip}, and frame_skip is {self.frame_skip}. "
+                f"Use ALE/{title}-v5 for sticky actions, or {title} for none."
+            )
         if self.env_factory is None:
             raise InputError("env_factory cannot be none for Atari: the Atari settings would be ignored.")
         if self.frame_height > SCREEN_HEIGHT or self.frame_width > SCREEN_WIDTH:
@@ -96,7 +99,17 @@ class AtariConfig(Config):
             raise InputError("root_rewards would do nothing to clipped rewards. Set --clip-rewards false.")
         if max(self.max_frames, self.noop_max, self.frame_skip) >= 2**31 - 1:
             raise InputError("max_frames, noop_max and frame_skip must fit the emulator's 32-bit counters.")
-        return self if self.sticky_actions is not None else self.replace(sticky_actions=game.sticky_actions)
+        return self if self.sticky_actions is not None else self.replace(sticky_actions=game.sticky_actions or 0.0)
+
+    def _changed(self, **settings: Any) -> "AtariConfig":
+        """A new id's version decides the sticky actions, unless they have been chosen apart from the old id."""
+        changed = super()._changed(**settings)
+        if changed.env == self.env or "sticky_actions" in settings or self.env_factory != AtariConfig.env_factory:
+            return changed
+        stated, implied = find_game(changed.env).sticky_actions, find_game(self.env).sticky_actions or 0.0
+        return (
+            changed.replace(sticky_actions=stated) if stated is not None and self.sticky_actions == implied else changed
+        )
 
     def _env_name(self, built: str) -> str:
         return title_of(find_game(self.env).rom) if built == "Emulator" else built
@@ -106,13 +119,20 @@ class AtariConfig(Config):
         backend = backend if self.env_factory == AtariConfig.env_factory else "your env_factory"
         return f" (frame skip {self.frame_skip}, sticky actions {self.sticky_actions:g}, {backend})"
 
+    @property
+    def _fires_again(self) -> bool:
+        return self.fire_first_action and bool(self.sticky_actions)
+
     def _has_pausable_envs(self) -> bool:
         return self.backend == "native" and self.mode is None and self.difficulty is None
+
+    def _protocol(self) -> list[str]:
+        return [*super()._protocol(), *RULES, "backend"]
 
     def _preprocessing(self) -> dict[str, Any]:
         settled = self._settled()
         return {"rom": find_game(self.env).rom, **{name: getattr(settled, name) for name in PREPROCESSING}}
 
-    def _benchmark_task(self) -> tuple[str, float, float] | None:
+    def _benchmark_task(self) -> tuple[str, tuple[float, float] | None] | None:
         title = title_of(find_game(self.env).rom)
-        return (title, *reference_scores()[title]) if title in reference_scores() else None
+        return title, reference_scores().get(title)

@@ -31,4 +31,5 @@ def wrap(game: gym.Env, config: AtariConfig) -> gym.Env:
     game = Resize(game, config.frame_height, config.frame_width, config.crop)
     game = FrameStack(game, config.frame_stack)
     game = LearnerSignals(game, config.clip_rewards, config.terminal_on_life_loss, config.root_rewards)
-    return FreshStart(game, config.frame_stack, config.fire_on_reset) if config.fresh_start_on_life_loss else game
+    cases = config.fresh_start_on_life_loss, config._fires_again
+    return FreshStart(game, config.frame_stack, config.fire_on_reset, *cases) if any(cases) else game

@@ -62,7 +62,7 @@ class NativeAtari(VectorEnv):
         self.steps_between_seeds = max(REPLAYED_STEPS // config.num_envs, FEWEST_STEPS_BETWEEN_SEEDS)
         first = self._vectors[0]
         press = opening_press([button.name for button in first.ale.get_action_set()], config.fire_on_reset)
-        self._starts = FreshStarts(num_envs, config.frame_stack, press)
+        self._starts = FreshStarts(num_envs, config.frame_stack, press, config._fires_again)
         self._lives = np.zeros(num_envs, int)
         shape = self._arrange(np.zeros((1, *first.single_observation_space.shape), np.uint8)).shape[1:]
         self.single_observation_space = gym.spaces.Box(0, 255, shape, np.uint8)

@@ -120,11 +120,12 @@ class LearnerSignals(gym.Wrapper):
 
 
 class FreshStart(gym.Wrapper):
-    """Begin each life as a game begins. It goes outside `LearnerSignals`, which spots the lost lives."""
+    """Open `each_game` with FIRE, and begin `each_life` as a game begins. It goes outside `LearnerSignals`."""
 
-    def __init__(self, env: gym.Env, frame_stack: int, fire: bool) -> None:
+    def __init__(self, env: gym.Env, frame_stack: int, fire: bool, each_life: bool, each_game: bool) -> None:
         super().__init__(env)
-        self._starts = FreshStarts(1, frame_stack, opening_press(env.get_wrapper_attr("get_action_meanings")(), fire))
+        press = opening_press(env.get_wrapper_attr("get_action_meanings")(), fire)
+        self._starts, self._each_life = FreshStarts(1, frame_stack, press, each_game), each_life
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Reset:
         self._starts.begin_games()
@@ -132,6 +133,6 @@ class FreshStart(gym.Wrapper):
 
     def step(self, action: int) -> Step:
         frames, reward, terminated, truncated, info = self.env.step(self._starts.pressed(np.array([action])).item())
-        self._starts.count_step(info["life_lost"])
+        self._starts.count_step(info["life_lost"] & self._each_life)
         self._starts.blank_earlier_lives(frames[None])
         return frames, reward, terminated, truncated, info

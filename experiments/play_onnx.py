@@ -48,7 +48,10 @@ def play(path: str, max_steps: int = 108_000) -> float:
     score = ale.act(Action.FIRE) if fires else 0
     first = observed(screen(), recipe)
     blanks = [np.zeros_like(first)] * recipe["frame_stack"]
-    frames, is_new_life = deque([*blanks, first], recipe["frame_stack"]), False
+    frames, must_fire = (
+        deque([*blanks, first], recipe["frame_stack"]),
+        recipe["fire_first_action"] and recipe["sticky_actions"],
+    )
     for _ in range(max_steps):
         feeds = {"observations": np.concatenate(frames)[None], **memory}
         logits, *states = session.run(["logits", *(f"next_{name}" for name in memory)], feeds)
@@ -56,11 +59,11 @@ def play(path: str, max_steps: int = 108_000) -> float:
         button = buttons[np.argmax(logits[0] + rng.gumbel(size=len(buttons)))]  # a sample of the softmax
         lives, screens = ale.lives(), deque[np.ndarray](maxlen=2 if recipe["max_pool"] else 1)
         for _ in range(recipe["frame_skip"]):
-            score += ale.act(Action.FIRE if is_new_life and fires else button)
+            score += ale.act(Action.FIRE if must_fire and fires else button)
             screens.append(screen())
         if ale.game_over():
             break
-        is_new_life = recipe["fresh_start_on_life_loss"] and 0 < ale.lives() < lives
+        must_fire = is_new_life = recipe["fresh_start_on_life_loss"] and 0 < ale.lives() < lives
         frames.extend([*blanks * is_new_life, observed(np.max(screens, axis=0), recipe)])
     return score
 

@@ -6,16 +6,16 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-Reset = tuple[np.ndarray, dict[str, Any]]
-Step = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
+Reset = tuple[Any, dict[str, Any]]
+Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 class Corridor(gym.Env):
     """Only its far end pays, and a step back undoes three. From the near end, random play never gets there."""
 
-    observation_space = spaces.Box(0, 1, (1,), np.float32)
-    action_space = spaces.Discrete(2)
     LENGTH, TIME_LIMIT = 30, 40
+    observation_space = spaces.Discrete(LENGTH + 1)
+    action_space = spaces.Discrete(2)
 
     def __init__(self) -> None:
         self.start = 0
@@ -23,13 +23,13 @@ class Corridor(gym.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Reset:
         super().reset(seed=seed)
         self._place, self._time = self.start, 0
-        return np.array([self._place / self.LENGTH], np.float32), {}
+        return self._place, {}
 
     def step(self, action: int) -> Step:
         forward = action == self._place // 5 % 2  # The right action changes along the way, so it must be learned.
         self._place, self._time = self._place + 1 if forward else max(self._place - 3, 0), self._time + 1
-        arrived, observation = self._place == self.LENGTH, np.array([self._place / self.LENGTH], np.float32)
-        return observation, float(arrived), arrived, self._time == self.TIME_LIMIT, {}
+        arrived = self._place == self.LENGTH
+        return self._place, float(arrived), arrived, self._time == self.TIME_LIMIT, {}
 
 
 class Catch(gym.Env):

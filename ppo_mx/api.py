@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from ppo_mx.analysis.runs import Run
 from ppo_mx.config import Config
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.user_code import refuse_training_on_import
 from ppo_mx.errors import InputError
+from ppo_mx.messages import say
+from ppo_mx.parallel.ranks import job_ranks, speaks_for_job
 from ppo_mx.policy import Policy
 from ppo_mx.run.callbacks import Callback, checked_callbacks
+from ppo_mx.run.identity import probed, refuse_other_run
 from ppo_mx.run.job import Job
 from ppo_mx.run.launch import launch
 from ppo_mx.run_folder.folder import PathLike, RunFolder, default_run_dir
@@ -23,23 +27,43 @@ def train(
     config: Config,
     run_dir: PathLike | None = None,
     *,
+    resume: bool = False,
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
 ) -> Path:
-    """Train a new run and return its folder, by default a new one under `runs/`."""
+    """Train a new run and return its folder, by default a new one under `runs/`.
+
+    With `resume`, a run of the same settings and code that `run_dir` holds already goes on instead.
+    """
     if not isinstance(config, Config):
         raise InputError(f"train needs a ppo_mx.Config, not {config!r}.")
-    return train_experiment(Experiment(config), run_dir, callbacks, quiet)
+    return train_experiment(Experiment(config), run_dir, resume, callbacks, quiet)
 
 
 def train_experiment(
-    experiment: Experiment, run_dir: PathLike | None, callbacks: Sequence[Callback] = (), quiet: bool = False
+    experiment: Experiment,
+    run_dir: PathLike | None,
+    resume: bool = False,
+    callbacks: Sequence[Callback] = (),
+    quiet: bool = False,
 ) -> Path:
     refuse_training_on_import()
-    experiment = experiment.settled()
-    folder = RunFolder(default_run_dir(experiment.config) if run_dir is None else run_dir)
-    folder.refuse_to_overwrite()
-    return launch(Job(experiment, folder, False, quiet, describe_process()), checked_callbacks(callbacks))
+    with job_ranks().together():
+        experiment, config = experiment.settled(), experiment.config
+        if resume and run_dir is None:
+            raise InputError("--resume needs --run-dir, which names the run to start or to go on with.")
+        folder = RunFolder(default_run_dir(config) if run_dir is None else run_dir)
+        if resume := resume and folder.holds_run:
+            refuse_other_run(folder, probed(experiment)[0], "--run-dir")
+            experiment = folder.read_experiment(supplied=config).replace(workers=config.workers, threads=config.threads)
+        else:
+            folder.refuse_to_overwrite()
+        is_finished = resume and Run.read(folder).is_finished
+    if all(job_ranks().gather(is_finished)):
+        if speaks_for_job() and not quiet:
+            say(f"{folder.path} is finished.")
+        return folder.path
+    return launch(Job(experiment, folder, resume, quiet, describe_process()), checked_callbacks(callbacks))
 
 
 def resume(
@@ -59,7 +83,8 @@ def resume(
     refuse_training_on_import()
     folder = RunFolder(run_dir)
     changes = _given(total_steps=total_steps, workers=workers, threads=threads)
-    experiment = folder.read_experiment(*_read_code(code)).replace(**changes).settled()
+    with job_ranks().together():
+        experiment = folder.read_experiment(*_read_code(code)).replace(**changes).settled()
     return launch(Job(experiment, folder, True, quiet, describe_process()), checked_callbacks(callbacks))
 
 

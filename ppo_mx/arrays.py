@@ -11,6 +11,8 @@ Shapes = dict[str, tuple[int, ...]]
 OBSERVATIONS = "observations"
 """The whole observation. One that is kept in parts has a name for each, such as `observations.image`."""
 MASKS = "action_masks"
+GLOBAL_STATE = "global_state"
+"""What a central critic reads: the state of the whole env, and then the agent's own number, one-hot."""
 STATES = "states"
 """All that a network's memory holds before a step, side by side."""
 SEQUENCE_STARTS = "sequence_starts"

@@ -5,11 +5,19 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A setting, path or env is wrong. Nothing has been trained."""
+    """A setting, path or env is wrong. If training had begun, it is a RunError too."""
 
 
 class RunError(RuntimeError):
     """The work began and could not go on."""
+
+
+class LateInputError(RunError, InputError):
+    """Wrong input that showed only once training had begun."""
+
+
+class WriteError(RunError):
+    """A file could not be written, which is no fault of the run."""
 
 
 class Diverged(RunError):
@@ -26,4 +34,4 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def exit_status(error: BaseException) -> int:
     if isinstance(error, KeyboardInterrupt):
         return 130
-    return 2 if isinstance(error, InputError) else 1
+    return 2 if isinstance(error, InputError) and not isinstance(error, RunError) else 1

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from ppo_mx.errors import InputError
 
 MODULES = {
+    "envpool": ["envpool"],
     "mpi": ["mpi4py"],
     "plot": ["matplotlib", "scipy"],
     "video": ["imageio_ffmpeg", "PIL", "pygame"],

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import Space
 
-from ppo_mx.arrays import MASKS, OBSERVATIONS, STATES, Arrays, grouped, row_count
+from ppo_mx.arrays import GLOBAL_STATE, MASKS, OBSERVATIONS, STATES, Arrays, grouped, row_count
 from ppo_mx.config import Config
+from ppo_mx.envs.masks import encode_mask
 from ppo_mx.envs.observations import Misfit
 from ppo_mx.errors import InputError
 from ppo_mx.fields import Prediction
@@ -66,12 +67,20 @@ class Policy:
 
         A fitted baseline also depends on the time. It answers for an episode that begins here.
         """
+        if self._agent.config.central_critic:
+            raise InputError("A central critic reads the whole env's state. Use predict(..., global_state=).")
         inputs = self._inputs(observations, states)
         values = self._agent.values(inputs, times=np.zeros(row_count(inputs)))
         return (values * self._agent.reward_scale).astype(np.float32)
 
     def predict(
-        self, observations: Any, states: Any = None, *, masks: Any = None, from_rollout: bool | None = None
+        self,
+        observations: Any,
+        states: Any = None,
+        *,
+        masks: Any = None,
+        global_state: Any = None,
+        from_rollout: bool | None = None,
     ) -> Prediction:
         """The `outputs` (logits, then continuous parameters), the `values` as `value` gives them, and extra outputs.
 
@@ -84,7 +93,7 @@ class Policy:
             raise InputError("These observations could be the env's or a rollout's. Pass from_rollout=False or True.")
         if from_rollout is False or not (from_rollout or is_encoded):
             observations = grouped(self._inputs(observations, states), OBSERVATIONS)
-        prediction = agent.predict(observations, states, value_scale=agent.reward_scale)
+        prediction = agent.predict(observations, states, global_state, value_scale=agent.reward_scale)
         if masks is not None:
             outputs = prediction.outputs.reshape(-1, agent.distribution.width)
             rows = masks.reshape(len(outputs), -1) if isinstance(masks, np.ndarray) else masks
@@ -103,6 +112,8 @@ class Policy:
             ) from None
         if self._agent.spaces.find_fault(inputs):
             raise InputError("An observation is NaN or infinite.")
+        if self._agent.config.central_critic:  # Acting does not read it.
+            inputs[GLOBAL_STATE] = self._agent.blank_inputs(row_count(inputs))[GLOBAL_STATE]
         if self.has_memory:
             shape = (row_count(inputs), *self._agent.model.input_shapes[STATES])
             states = np.zeros(shape, np.float32) if states is None else np.array(states, np.float32)
@@ -123,7 +134,7 @@ class Policy:
             raise InputError(
                 f"masks must be a list of one mask for each of the {count} observations, for discrete actions."
             )
-        encoded = np.array([codec.encode_mask(mask) for mask in masks])
+        encoded = np.array([encode_mask(mask, codec) for mask in masks])
         if not codec.has_legal_action(encoded).all():
             raise InputError("A mask has no legal action.")
         return encoded

@@ -40,6 +40,7 @@ config = CurriculumConfig(**vars(discrete)).replace(
     env_factory=Corridor,
     total_steps=60_000,
     epsilon=0,
+    normalize_observations=False,  # A place that is new would be far outside the statistics.
     rollout_hook=mark_endings,
     update_function=update,
     label="curriculum",

@@ -2,7 +2,8 @@
 
 A predictor learns to copy a fixed random network. Its error is large in new states, and is an intrinsic reward.
 That is divided by the running deviation of its returns, has a value head of its own, and goes on across episodes.
-Unlike the paper's, our networks are small MLPs, and the policy shares the normalised observations that they read.
+Unlike the paper's, our networks are small MLPs that share the policy's normalised observations. The predictor is slowed
+by its rate and not by seeing fewer samples, and the bonus weighs ten times as much, against a cost on each action.
 """
 
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from ppo_mx.networks import MlpActorCritic, nn
 
 @dataclass(frozen=True, kw_only=True)
 class RndConfig(ppo_mx.Config):
-    bonus_weight: float = 0.5
+    bonus_weight: float = 5.0
     """The intrinsic advantages' weight, beside 1 for the env's. With 0 this is plain PPO."""
     intrinsic_gamma: float = 0.99
     """The discount of the intrinsic rewards."""
@@ -33,6 +34,9 @@ class WithNovelty(MlpActorCritic):
         for layers in (self.predictor, self.target):
             layers.add(nn.Dense(64, activation="relu"), nn.Dense(64, activation="relu"), nn.Dense(16))
         self.target.collect_params().setattr("grad_req", "null")
+        self.predictor.collect_params().setattr(
+            "lr_mult", 0.01
+        )  # Or it would learn the whole of a small space at once.
 
     def hybrid_forward(self, F: Any, observations: Any) -> tuple[Any, ...]:
         parts = observations if isinstance(observations, tuple) else [observations]
@@ -74,6 +78,7 @@ config = RndConfig(**vars(continuous)).replace(
     env="MountainCarContinuous-v0",
     total_steps=100_000,
     initial_log_std=-1.0,  # With this little noise, chance alone never reaches the goal.
+    scale_rewards=False,  # It would magnify the small cost of each action, which is all that pays at first.
     network_factory=WithNovelty,
     advantage_function=targets,
     loss_function=rnd_loss,

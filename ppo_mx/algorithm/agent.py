@@ -13,7 +13,7 @@ from ppo_mx.algorithm.normalization import ObservationNormalizer, PictureNormali
 from ppo_mx.algorithm.policy_block import NOISE_BASIS, PolicyBlock
 from ppo_mx.algorithm.sampler import Sampler, make_distribution
 from ppo_mx.algorithm.transitions import Transitions
-from ppo_mx.arrays import MASKS, OBSERVATIONS, STATES, Arrays, take
+from ppo_mx.arrays import GLOBAL_STATE, MASKS, OBSERVATIONS, STATES, Arrays, take
 from ppo_mx.config import Config
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
@@ -28,7 +28,9 @@ from ppo_mx.runtime.model import Model
 class Agent:
     """Its methods take inputs as the envs give them, not yet normalised, and with any masks and states."""
 
-    def __init__(self, config: Config, spaces: Spaces, saved: Mapping[str, Any] | None = None, rank: int = 0) -> None:
+    def __init__(
+        self, config: Config, spaces: Spaces, saved: Mapping[str, Any] | None = None, local_rank: int = 0
+    ) -> None:
         """What the `saved` policy holds as a graph needs no code. The rest is built from the config."""
         self.config, self.spaces = config, spaces
         self.input_gains = architecture.block_input_gains(config, spaces.observations)
@@ -44,14 +46,14 @@ class Agent:
             self.model = Model.of_graph(saved["graph"], saved["weights"], mx.cpu())
         else:
             network = architecture.build_network(config, spaces.observations, self.distribution.network_outputs)
-            block, device = PolicyBlock(network, self.distribution, self.input_gains), context(config.device, rank)
-            self.model = Model.of_block(block, spaces.observations.shapes, device, config.eager)
+            block = PolicyBlock(network, self.distribution, self.input_gains, architecture.build_critic(config))
+            self.model = Model.of_block(block, spaces.input_shapes, context(config.device, local_rank), config.eager)
         self.runtime = open_runtime(self.model, eager=config.eager)
         """In float32, whatever the precision of training."""
         self.has_memory = STATES in self.model.input_shapes
         codec = spaces.observations
         self.normalizers: dict[str, ObservationNormalizer] = {}
-        for name, shape in codec.shapes.items():
+        for name, shape in spaces.input_shapes.items():
             if name in architecture.normalized_pictures(config, codec):
                 self.normalizers[name] = PictureNormalizer(shape)
             elif config.normalize_observations and name not in codec.pictures:
@@ -59,6 +61,9 @@ class Agent:
         self.reward_scaler = RewardScaler() if config.scale_rewards else None
         size = sum(shape[0] for shape in codec.shapes.values())
         self.baseline = FittedBaseline(size, config.baseline_ridge) if config.baseline == "fitted" else None
+        # Otherwise one large batch after the rollout is cheaper than a small one in each step.
+        values_are_free = not self.baseline and self.model.layers_only_for("values") == 1
+        self._acting_outputs = ["outputs"] + ["values"] * values_are_free + [STATES] * self.has_memory
 
     @property
     def reward_scale(self) -> float:
@@ -76,7 +81,7 @@ class Agent:
         )
 
     def normalize(self, inputs: Arrays) -> Arrays:
-        return inputs | {name: normalizer(inputs[name]) for name, normalizer in self.normalizers.items()}
+        return inputs | {name: scale(inputs[name]) for name, scale in self.normalizers.items() if name in inputs}
 
     def example_inputs(self, count: int) -> Arrays:
         """Made-up observations, for checks."""
@@ -92,11 +97,11 @@ class Agent:
         noise_seed: int | None = None,
         runtime: Runtime | None = None,
     ) -> Arrays:
-        """The `actions`, the same as `squashed` for the env, the `outputs`, the `values`, and any next `states`.
+        """The `actions`, the same as `squashed` for the env, the `outputs`, any next `states`, and free `values`.
 
         With gSDE, calls that share a `noise_seed` share the function from state to noise.
         """
-        names = ["outputs", "values"] + [STATES] * self.has_memory + [NOISE_BASIS] * (noise_seed is not None)
+        names = self._acting_outputs + [NOISE_BASIS] * (noise_seed is not None)
         result = (runtime or self.runtime).outputs(self.normalize(inputs), names)
         if not np.isfinite(result["outputs"]).all():
             raise RunError("The network gave a NaN or infinite output.")
@@ -118,18 +123,26 @@ class Agent:
             return self.baseline.predict(self._as_vectors(self.normalize(inputs)), times)
         return self.runtime.outputs(self.normalize(inputs), ["values"])["values"]
 
-    def predict(self, observations: Any, states: Any = None, *, value_scale: float = 1.0) -> Prediction:
-        """All of the network's outputs, for observations with any leading axes."""
+    def predict(
+        self, observations: Any, states: Any = None, global_state: Any = None, *, value_scale: float = 1.0
+    ) -> Prediction:
+        """All of the network's outputs, for observations with any leading axes. A central critic needs the state."""
         inputs, leading = self.spaces.observations.read(observations)
-        if self.has_memory:
-            shape = (*leading, *self.model.input_shapes[STATES])
-            if states is not None and np.shape(states) != shape:
-                raise InputError(f"For these observations, states must have the shape {shape}, not {np.shape(states)}.")
-            inputs[STATES] = np.zeros(shape, np.float32) if states is None else np.asarray(states, np.float32)
-            inputs[STATES] = inputs[STATES].reshape(-1, shape[-1])
+        for name, given in ((STATES, states), (GLOBAL_STATE, global_state)):
+            if name in self.model.input_shapes:
+                shape = (*leading, *self.model.input_shapes[name])
+                if given is not None and np.shape(given) != shape:
+                    raise InputError(
+                        f"For these observations, {name} must have the shape {shape}, not {np.shape(given)}."
+                    )
+                inputs[name] = np.asarray(np.zeros(shape) if given is None else given, np.float32).reshape(
+                    -1, shape[-1]
+                )
         outputs = self.runtime.outputs(self.normalize(inputs), self.model.output_names)
         values = self.values(inputs, np.zeros(len(outputs["values"]))) if self.baseline else outputs["values"]
         outputs["values"] = (values * value_scale).astype(np.float32)
+        if self.config.central_critic and global_state is None:
+            del outputs["values"]
         return Prediction({name: array.reshape(*leading, *array.shape[1:]) for name, array in outputs.items()})
 
     def _as_vectors(self, inputs: Arrays) -> np.ndarray:
@@ -158,7 +171,8 @@ class Agent:
     def parts(self) -> dict[str, Any]:
         """All that has a state, by its name in a policy file."""
         moments = {
-            f"observation_moments{name.removeprefix(OBSERVATIONS)}": part for name, part in self.normalizers.items()
+            f"{name}_moments" if name == GLOBAL_STATE else f"observation_moments{name.removeprefix(OBSERVATIONS)}": part
+            for name, part in self.normalizers.items()
         }
         parts = {"weights": self.model, **moments, "return_moments": self.reward_scaler, "baseline": self.baseline}
         return {name: part for name, part in parts.items() if part}

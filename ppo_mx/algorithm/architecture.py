@@ -14,7 +14,7 @@ from ppo_mx.runtime.engine import mx
 from ppo_mx.runtime.memory import Memory, memory_layers
 
 SMALL_CONVOLUTIONS = [(16, 3, 1, 1), (32, 3, 2, 1)]
-SMALL_HIDDEN_SIZES = (128,)
+SMALL_HIDDEN_SIZES, MLP_HIDDEN_SIZES = (128,), (64, 64)
 
 
 def _convolutions(config: Config, shape: tuple[int, ...]) -> list[networks.Convolution]:
@@ -80,6 +80,16 @@ def build_network(config: Config, observations: ObservationCodec, num_outputs: i
     return block
 
 
+def build_critic(config: Config) -> Any:
+    """With `central_critic`, the block that takes the place of the network's own value."""
+    if not config.central_critic:
+        return None
+    sizes = config.value_hidden_sizes or config.hidden_sizes or MLP_HIDDEN_SIZES
+    critic = networks._trunk((), sizes, config.activation or "tanh", config.layer_norm)
+    critic.add(networks.nn.Dense(1, weight_initializer=networks._orthogonal(1.0)))
+    return critic
+
+
 def _memory(config: Config) -> Memory:
     kind = mx.gluon.rnn.LSTMCell if config.memory == "lstm" else mx.gluon.rnn.GRUCell
     orthogonal = mx.init.Orthogonal(scale=1.0, rand_type="normal")
@@ -87,11 +97,13 @@ def _memory(config: Config) -> Memory:
 
 
 def _our_network(config: Config, observations: ObservationCodec, num_outputs: int) -> Any:
+    if config.central_critic:  # The network's own value is unused.
+        config = config.replace(shared_trunk=True, value_hidden_sizes=None)
     convolutions = list(convolutions_by_part(config, observations).values())
     scales = [input_scale(config, observations, name) for name in observations.shapes]
     is_conv = any(convolutions)
     is_small = is_conv and all(layers is SMALL_CONVOLUTIONS for layers in convolutions if layers)
-    default_sizes = SMALL_HIDDEN_SIZES if is_small else (512,) if is_conv else (64, 64)
+    default_sizes = SMALL_HIDDEN_SIZES if is_small else (512,) if is_conv else MLP_HIDDEN_SIZES
     sizes = default_sizes if config.hidden_sizes is None else config.hidden_sizes
     shared = (is_conv if config.shared_trunk is None else config.shared_trunk) and config.value_hidden_sizes is None
     activation = config.activation or ("relu" if is_conv else "tanh")

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ppo_mx.parallel.hardware import refuse_oversized
 from ppo_mx.parallel.ranks import ALONE, Ranks
 
 FEATURE_LIMIT = 10.0
@@ -19,6 +20,8 @@ def features(observations: np.ndarray, times: np.ndarray) -> np.ndarray:
 class FittedBaseline:
     def __init__(self, observation_size: int, ridge: float) -> None:
         self.ridge = ridge
+        # The Gram matrix, its sum over the ranks and the solver's copies.
+        refuse_oversized(48 * (2 * observation_size + 4) ** 2, f"baseline fitted on {observation_size:,} features")
         self.coefficients = np.zeros(2 * observation_size + 4)
 
     def predict(self, observations: np.ndarray, times: np.ndarray) -> np.ndarray:

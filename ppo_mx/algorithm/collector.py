@@ -1,15 +1,16 @@
 """Playing the envs to fill a rollout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from ppo_mx.algorithm.actors import ALL, Actors, EnvFault
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.transitions import Episode, Transitions
-from ppo_mx.arrays import STATES, Arrays, frozen, stack, take
-from ppo_mx.envs.interface import Envs, Steps
+from ppo_mx.arrays import STATES, Arrays, frozen, row_count, stack, take
+from ppo_mx.envs.interface import Envs
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.parallel.ranks import split_evenly
 from ppo_mx.runtime.interface import Runtime
@@ -22,105 +23,98 @@ class Collector:
     """
 
     def __init__(self, agent: Agent, envs: Envs, runtime: Runtime, check: Callable[[], None] = lambda: None) -> None:
-        config, count = agent.config, len(envs.indices)
+        config = agent.config
         self.envs, self._agent, self._runtime, self._check = envs, agent, runtime, check
-        self._horizon, self._quotas = config.horizon, np.full(count, np.inf)
+        self._horizon, self._quotas = config.horizon, np.full(len(envs.indices), np.inf)
         if config.paths:
             quotas = split_evenly(config.paths, config._env_count)
             self._quotas[:] = [len(quotas[index]) for index in envs.indices]
             self._horizon = int(self._quotas.max()) * config.max_path_length
-        self.inputs = agent.blank_inputs(count)
-        """What each env's next action will be chosen from."""
-        self.running_returns = np.zeros(count)
-        self._times = np.zeros(count, int)
+        self._actors = Actors(agent, envs)
+        self.inputs = self._actors.inputs
+        self.running_returns = np.zeros(row_count(self.inputs))
+        self._times = np.zeros(row_count(self.inputs), int)
         self.inference_seconds = 0.0
         """In the last rollout."""
 
     def start(self) -> None:
-        self._see(self.envs.reset(), slice(None))
+        self._actors.see(self.envs.reset())
 
     def collect(self, rng: np.random.Generator, epsilon: float, first_step: int) -> Transitions:
-        config, shape = self._agent.config, (self._horizon, len(self._times))
-        rewards, times = np.zeros(shape), np.zeros(shape, int)
-        terminated, ended, valid = (np.zeros(shape, bool) for _ in range(3))
+        config, actors, shape = self._agent.config, self._actors, (self._horizon, len(self._times))
+        rewards, terminated, ended, valid = np.zeros(shape), *(np.zeros(shape, bool) for _ in range(3))
         stored = {name: np.zeros((shape[0], *array.shape), array.dtype) for name, array in self.inputs.items()}
         infos = {key: np.full(shape, None) for key in config.step_info_keys}
         greedy, self.inference_seconds = config.epsilon_rule == "greedy", 0.0
         choices: list[Arrays] = []
         successors: dict[tuple[int, int], Arrays] = {}
         episodes: list[Episode] = []
-        remaining, active, noise_seed = self._quotas.copy(), list(range(shape[1])), None
-        self._check_inputs(self.inputs, active, first_step)
+        remaining, active, noise_seed = self._quotas.copy(), list(range(len(self._quotas))), None
+        rows: Any = ALL
+        numbers = np.arange(shape[1])  # of the active rows
 
-        for time in range(self._horizon):
-            if config.gsde_interval and time % config.gsde_interval == 0:
-                noise_seed = int(rng.integers(2**63))
-            for name, array in self.inputs.items():
-                stored[name][time] = array
-            self._check()
-            began = perf_counter()
-            choice = self._agent.act(self.inputs, rng, epsilon, greedy, noise_seed, self._runtime)
-            self.inference_seconds += perf_counter() - began
-            choices.append(choice)
-            rows: Any = slice(None) if len(active) == shape[1] else active
-            steps = self.envs.step(choice.pop("squashed")[rows], active)
-            self._check_steps(steps, active, first_step + (time + 1) * config._env_count)
+        try:
+            actors.check(self.inputs)
+            for time in range(self._horizon):
+                if config.gsde_interval and time % config.gsde_interval == 0:
+                    noise_seed = int(rng.integers(2**63))
+                for name, array in self.inputs.items():
+                    stored[name][time] = array
+                self._check()
+                began = perf_counter()
+                choice = self._agent.act(self.inputs, rng, epsilon, greedy, noise_seed, self._runtime)
+                self.inference_seconds += perf_counter() - began
+                choices.append(choice)
+                states = choice.pop(STATES)[rows] if STATES in choice else None
+                steps = actors.step(choice.pop("squashed")[rows], states, active, rows)
 
-            rewards[time, rows], terminated[time, rows], valid[time, rows] = steps.rewards, steps.terminated, True
-            for env, info in zip(active, steps.infos, strict=False):
-                for key, value in info.items():
-                    infos[key][time, env] = value
-            times[time] = self._times
-            self._times[rows] += 1
-            self._see(steps.observations, rows)
-            states = {STATES: choice.pop(STATES)} if STATES in choice else {}
-            self._see(take(states, rows), rows)
-            for ending in steps.endings:
-                env = active[ending.row]
-                episodes.append(Episode(time, self.envs.indices[env], ending.score, ending.length, ending.info))
-                successors[time, env] = ending.observation | take(states, env)
-                ended[time, env], self._times[env] = True, 0
-                self._see(dict.fromkeys(states, 0), env)
-                remaining[env] -= 1
-            if steps.endings and not (active := np.flatnonzero(remaining).tolist()):
-                break
+                rewards[time, rows], terminated[time, rows] = steps.rewards, steps.terminated
+                valid[time, rows] = True if steps.valid is None else steps.valid
+                for row, info in zip(numbers, steps.infos, strict=False) if infos else ():
+                    for key, value in info.items():
+                        infos[key][time, row] = value
+                for row, last in steps.last_observations.items():
+                    successors[time, int(numbers[row])], ended[time, numbers[row]] = last, True
+                for ending in steps.endings:
+                    episodes.append(
+                        Episode(time, self.envs.indices[ending.env], ending.score, ending.length, ending.info)
+                    )
+                    remaining[ending.env] -= 1
+                if steps.endings and config.paths:
+                    active = np.flatnonzero(remaining).tolist()
+                    numbers = np.arange(shape[1])[rows := actors.rows_of(active)]
+                    if not active:
+                        break
+        except EnvFault as fault:
+            raise RunError(
+                f"{fault} at step {first_step + len(choices) * config._env_count * self.envs.spaces.rows_per_env}."
+            ) from None
 
-        last = {name: array.copy() for name, array in self.inputs.items()}
-        successors = {(time, env): take(last, env) for env in active} | successors
-        tables = {
-            "rewards": rewards,
-            "terminated": terminated,
-            "ended": ended | terminated,
-            "times": times,
-            "valid": valid,
-        }
-        filled: dict[str, Any] = stack(choices) | take(tables, slice(len(choices)))
-        inputs, infos = (take(arrays, slice(len(choices))) for arrays in (frozen(stored), infos))
+        final = {name: array.copy() for name, array in self.inputs.items()}
+        successors = {(time, row): take(final, row) for row in numbers.tolist() if valid[time, row]} | successors
+        tables = {"rewards": rewards * valid, "terminated": terminated & valid, "ended": (ended | terminated) & valid}
+        played = slice(len(choices))
+        filled: dict[str, Any] = stack(choices) | take(tables | {"valid": valid}, played)
+        filled["times"] = self._count_times(valid[played], ended[played])
+        inputs, infos = take(frozen(stored), played), take(infos, played)
         return Transitions(inputs, **filled, successors=successors, episodes=episodes, infos=infos)
 
-    def _see(self, arrays: dict[str, Any], rows: Any) -> None:
-        for name, array in arrays.items():
-            self.inputs[name][rows] = array
-
-    def _check_steps(self, steps: Steps, active: Sequence[int], step: int) -> None:
-        if not np.isfinite(steps.rewards).all():
-            env = self.envs.indices[active[np.isfinite(steps.rewards).argmin()]]
-            raise RunError(f"Env {env} gave a NaN or infinite reward at step {step}.")
-        self._check_inputs(steps.observations, active, step)
-        for ending in steps.endings:
-            self._check_inputs(take(ending.observation, None), [active[ending.row]], step)
-
-    def _check_inputs(self, inputs: Arrays, positions: Sequence[int], step: int) -> None:
-        if fault := self.envs.spaces.find_fault(inputs):
-            raise RunError(f"Env {self.envs.indices[positions[fault[0]]]} gave {fault[1]} at step {step}.")
+    def _count_times(self, valid: np.ndarray, ended: np.ndarray) -> np.ndarray:
+        """(T, N): the steps that each row had taken in its episode."""
+        taken = self._times + np.cumsum(valid, axis=0)
+        after = taken - np.maximum.accumulate(taken * ended, axis=0)
+        times, self._times = np.vstack([self._times, after[:-1]]), after[-1]
+        return times
 
     def state(self) -> list[dict[str, Any]]:
         """One for each of this rank's envs."""
         states = self.envs.state()
-        for position, state in enumerate(states):
-            state["running_return"] = float(self.running_returns[position])
-            if STATES in self.inputs:
-                state[STATES] = self.inputs[STATES][position].copy()
+        kept = {"running_return": self.running_returns} | {
+            name: self.inputs[name] for name in self.inputs.keys() & {STATES}
+        }
+        for name, array in kept.items():
+            for state, rows in zip(states, array.reshape(len(states), -1, *array.shape[1:]).copy(), strict=True):
+                state[name] = rows
         return states
 
     def restore(self, all_states: list[dict[str, Any]]) -> list[str]:
@@ -129,9 +123,10 @@ class Collector:
             raise InputError(f"num_envs cannot change on resume: the checkpoint has {len(all_states)} envs.")
         states = [all_states[index] for index in self.envs.indices]
         observations, self._times[:], reasons = self.envs.restore(states)
-        self._see(observations, slice(None))
+        self._actors.see(observations)
         for position, state in enumerate(states):
             if not reasons[position]:
-                self.running_returns[position] = state["running_return"]
-                self._see({STATES: state[STATES]} if STATES in self.inputs else {}, position)
+                rows = self._actors.rows_of([position])
+                self.running_returns[rows] = state["running_return"]
+                self._actors.see({name: state[name] for name in self.inputs.keys() & {STATES}}, rows)
         return [reason for reason in reasons if reason]

@@ -112,9 +112,9 @@ class Learner:
             raise InputError(f"No trained weight or layer is named {prefix!r}. The weights are: {', '.join(known)}.")
         return tuple(name for name in known if any(name in names for names in found.values()))
 
-    def predict(self, observations: Any, states: np.ndarray | None = None) -> Prediction:
+    def predict(self, observations: Any, states: Any = None, global_state: Any = None) -> Prediction:
         """The network's `outputs`, `values` in the learner's units, and extra outputs, for raw observations."""
-        return self._agent.predict(observations, states)
+        return self._agent.predict(observations, states, global_state)
 
     def weights(self) -> dict[str, np.ndarray]:
         """Copies of all weights, by names such as `network.trunk.0.weight`."""

@@ -10,6 +10,7 @@ from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.loss import approximate_kl, log_ratio
 from ppo_mx.algorithm.metrics import check_metric_name
 from ppo_mx.arrays import (
+    GLOBAL_STATE,
     MASKS,
     OBSERVATIONS,
     SEQUENCE_POSITIONS,
@@ -33,7 +34,7 @@ HIDDEN = (SEQUENCE_STARTS, SEQUENCE_POSITIONS, SEQUENCE_ROWS, SEQUENCE_PLACES)
 COMPUTED = ("outputs", "values", "log_probs", "entropy", "kl")
 OUR_FIELDS = (
     *(OBSERVATIONS, "actions", "old_outputs", "old_values", "old_log_probs", "rewards", "advantages", "value_targets"),
-    *(MASKS, STATES, *COMPUTED, *HIDDEN),
+    *(MASKS, STATES, GLOBAL_STATE, *COMPUTED, *HIDDEN),
 )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ppo_mx.algorithm.action_distribution import ActionDistribution
-from ppo_mx.arrays import OBSERVATIONS, STATES, Tensor, grouped
+from ppo_mx.arrays import GLOBAL_STATE, OBSERVATIONS, STATES, Tensor, grouped
 from ppo_mx.distributions import Gsde
 from ppo_mx.errors import InputError
 from ppo_mx.runtime.engine import mx
@@ -16,11 +16,13 @@ NOISE_BASIS = "noise_basis"
 class PolicyBlock(mx.gluon.Block):
     """It gives the distribution's `outputs`, the `values`, and the network's extra outputs."""
 
-    def __init__(self, network: Any, actions: ActionDistribution, input_gains: Mapping[str, float]) -> None:
+    def __init__(
+        self, network: Any, actions: ActionDistribution, input_gains: Mapping[str, float], critic: Any
+    ) -> None:
         super().__init__()
         self._actions, self._input_gains = actions, input_gains
         self.distribution = actions.continuous
-        self.network = network
+        self.network, self.central_critic = network, critic
 
     def forward(self, F: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         scaled = {name: inputs[name] * gain for name, gain in self._input_gains.items()}
@@ -35,6 +37,8 @@ class PolicyBlock(mx.gluon.Block):
         for name in (name for name in extras if not str(name).isidentifier() or name in ("outputs", "values", STATES)):
             raise InputError(f"The network's extra output cannot be named {name!r}.")
         outputs, values = results
+        if self.central_critic is not None:
+            values = self.central_critic(inputs[GLOBAL_STATE])
         if self.distribution is not None:
             logits, others = self._actions.split_network_outputs(F, outputs)
             if isinstance(self.distribution, Gsde):

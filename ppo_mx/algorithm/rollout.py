@@ -39,7 +39,7 @@ def _dense(key: str, table: np.ndarray, valid: np.ndarray) -> np.ndarray:
 
 
 class Rollout(Fields):
-    """T steps of N envs, as NumPy arrays of the shape (T, N, ...).
+    """T steps of N rows, each an env or one of its agents, as NumPy arrays of the shape (T, N, ...).
 
     Only `rewards` may be changed. `rollout.NAME = array` adds a field, which reaches the batch and the loss.
     Rewards and values always share their units: the env's in a hook, and the learner's in an advantage function.
@@ -64,11 +64,13 @@ class Rollout(Fields):
     times: np.ndarray
     """Steps since the episode began."""
     valid: np.ndarray
-    """False where an env took no step. Such places are never learned from."""
+    """False where a row took no step: it was resetting, absent, or past its last path. Nothing is learned there."""
     info: Mapping[str, np.ndarray]
     """By `step_info_keys`. It holds NaN where a step's info lacked the key."""
     action_masks: np.ndarray
     """With `action_masks`: true for each legal option."""
+    global_state: np.ndarray
+    """With `central_critic`, what the value reads. `next_global_state` has what followed."""
     states: np.ndarray
     """With memory, the state before each step. `next_states` has the one after it."""
 

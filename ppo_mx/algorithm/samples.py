@@ -9,6 +9,7 @@ from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.loss_data import COMPUTED
 from ppo_mx.algorithm.minibatches import find_sequences
 from ppo_mx.arrays import (
+    GLOBAL_STATE,
     MASKS,
     OBSERVATIONS,
     SEQUENCE_POSITIONS,
@@ -44,6 +45,10 @@ def prepare_samples(agent: Agent, samples: Any, length: int | None) -> tuple[Arr
     if "actions" in arrays and arrays["actions"].ndim == 1:
         arrays["actions"] = arrays["actions"][:, None]
     _check(agent, arrays, count)
+    if agent.config.central_critic:
+        if GLOBAL_STATE not in arrays:
+            raise InputError(f"With central_critic, the samples need the batch's {GLOBAL_STATE} too.")
+        arrays |= agent.normalize({GLOBAL_STATE: arrays[GLOBAL_STATE]})
     if length is None:
         return arrays, np.arange(count)[:, None]
     arrays.setdefault(STATES, np.zeros((count, *agent.model.input_shapes[STATES]), np.float32))

@@ -30,12 +30,13 @@ TARGETS = ("advantages", "value_targets")
 
 def fill_values(rollout: Transitions, agent: Agent, afresh: bool = False) -> None:
     """The values of each step and of its true successor. Those that acting gave are kept unless `afresh`."""
-    values = rollout.values.astype(np.float64)
-    if afresh or agent.baseline:
+    places = sorted(place for place in rollout.successors if not rollout.terminated[place])
+    values, where = rollout.values.astype(np.float64), tuple(np.array(places, int).reshape(-1, 2).T)
+    if afresh or not values.size:
+        values = np.zeros(rollout.valid.shape)
         values[rollout.valid] = agent.values(rollout.flat_inputs(), rollout.flat(rollout.times))
     next_values = np.roll(values, -1, axis=0)
-    if places := sorted(place for place in rollout.successors if not rollout.terminated[place]):
-        where = tuple(np.array(places).T)
+    if places:
         names = agent.model.input_shapes
         inputs = {name: np.array([rollout.successors[place][name] for place in places]) for name in names}
         next_values[where] = agent.values(inputs, rollout.times[where] + 1)

@@ -18,22 +18,23 @@ class Episode(NamedTuple):
 
 @dataclass
 class Transitions:
-    """One worker's part of a rollout, laid out as (T, N, ...): time by env."""
+    """One worker's part of a rollout, laid out as (T, N, ...): time by row."""
 
     inputs: Arrays  # what the policy acted on: observations, and any masks and states
     actions: np.ndarray  # raw samples, before they are mapped to the env's space
     outputs: np.ndarray  # the parameters of the action distribution
-    values: np.ndarray
     rewards: np.ndarray
     terminated: np.ndarray  # nothing follows, so the next value is 0
     ended: np.ndarray  # terminated or truncated: the next row belongs to another episode
     times: np.ndarray  # steps since the episode began
-    valid: np.ndarray  # With whole episodes the envs finish at different times, and this marks the real rows.
+    valid: np.ndarray  # false where a row took no step: it was resetting, absent, or past its last path
     successors: dict[tuple[int, int], Arrays]
     """The observation and state that follow each (t, env) whose successor is not in row t + 1."""
     episodes: list[Episode]
     infos: Arrays
     """By `step_info_keys`: tables of objects, with None where a step lacked the key."""
+    values: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """Acting gives them only where that costs next to nothing."""
     next_values: np.ndarray = field(init=False)
     added: Arrays = field(default_factory=dict)
     """The rollout hook's fields. One with no axes holds for every sample."""

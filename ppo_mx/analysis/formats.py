@@ -17,9 +17,13 @@ LATEX_NAMES = {
 }
 
 
+def printable(text: Any) -> str:
+    """On one line, and with nothing that a terminal would obey or that XML forbids."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]", " ", str(text))
+
+
 def _cells(table: Table) -> list[list[str]]:
-    """Each on one line, and with nothing that a terminal would obey."""
-    return [[re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", str(cell)) for cell in row] for row in table]
+    return [list(map(printable, row)) for row in table]
 
 
 def as_text(table: Table) -> str:

@@ -1,67 +1,45 @@
-"""Methods compared over envs and seeds."""
+"""Methods compared over envs and seeds. A method's figures come from its own runs alone."""
 
-import itertools
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppo_mx.analysis import statistics
-from ppo_mx.analysis.runs import Run, group_runs
-from ppo_mx.config.changes import INCIDENTAL
-from ppo_mx.config.experiment import base_config
-from ppo_mx.config.kinds import as_typed
-from ppo_mx.errors import InputError
-from ppo_mx.run_folder.folder import SCORE, RunFolder
+from ppo_mx.analysis.references import Reference, published_reference
+from ppo_mx.analysis.runs import Run, differing, group_runs, in_words
+from ppo_mx.analysis.scores import Score, read_scores
+from ppo_mx.analysis.statistics import ATARI_3_VAL, ATARI_5, Estimate, estimate
+from ppo_mx.errors import InputError, suggest
+from ppo_mx.run_folder.folder import RunFolder
 
-FEW_SEEDS, LONGEST_NAME = 5, 60
-# These change the task or its scoring, and so what a score means.
-PROTOCOL = (
-    *("eval_deterministic", "eval_max_steps", "env_kwargs", "env_wrappers", "sticky_actions", "full_action_space"),
-    *("mode", "difficulty", "frame_skip", "noop_max", "max_frames"),
-)
-HUMAN_NORMALIZED = "human-normalised score"
+LONGEST_NAME = 60
+STALLING_GAME = "DoubleDunk"  # Its random and human scores are so close that stalling alone is far above both.
+
+Tasks = dict[str, list[Score]]
+"""The seeds' scores on each task."""
 
 
-class Result(NamedTuple):
-    run: Run
-    env: str
-    score: float
-    details: dict[str, Any]
-    """As `evaluate --json` names them, and the `source`."""
-    anchors: tuple[float, float] | None
-
-
-class Estimate(NamedTuple):
+class Figure(NamedTuple):
     measure: str
+    task: str
     method: str
-    value: float
-    low: float | None = None
-    high: float | None = None
-
-    def __str__(self) -> str:
-        return f"{self.value:.2f}" + ("" if self.low is None else f" [{self.low:.2f}, {self.high:.2f}]")
+    shows: str
+    estimate: Estimate
+    scores: Sequence[Score] = ()
 
 
-def read_result(run: Run, score_file: str) -> Result | None:
-    """From the score file. Without the usual one, from the last evaluation, or else the last training episodes."""
-    folder, details = run.folder, run.folder.read_score(score_file)
-    details = details and details | {"source": score_file}
-    for table, name in ((folder.evaluations, "mean_return"), (folder.metrics, "return_mean")):
-        if not details and score_file == SCORE and (rows := [row for row in table.rows() if row.get(name) is not None]):
-            details = {"step": rows[-1]["step"]} if table is folder.metrics else dict(rows[-1])
-            details |= {"mean_return": rows[-1][name], "source": table.path.name}
-    if not details:
-        return None
-    task = None
-    with suppress(InputError):  # The user's factory has made something that is no Atari game.
-        task = base_config(run.settings)._benchmark_task()
-    return Result(run, task[0] if task else run.settings["env"], details["mean_return"], details, task and task[1:])
+def _values(scores: Sequence[Score]) -> np.ndarray:
+    return np.array([score.value for score in scores], float)
 
 
-def _folder_name(runs: Sequence[Run]) -> str:
+def _total(scores: Sequence[Score], name: str) -> float:
+    return sum(score.record.get(name) or 0 for score in scores)
+
+
+def _short_name(runs: Sequence[Run]) -> str:
     """What the runs' folders are called but for the seed, or else the folder that holds them. It may be empty."""
     for names in ([run.folder.path.name for run in runs], [run.folder.path.parent.name for run in runs]):
         bare = {re.sub(r"[-_]?seed=?\d+.*", "", name) for name in names}
@@ -71,110 +49,177 @@ def _folder_name(runs: Sequence[Run]) -> str:
 
 
 class Report:
-    def __init__(self, folders: Sequence[RunFolder], score_file: str = SCORE) -> None:
-        results = {run: read_result(run, score_file) for run in map(Run.read, folders)}
-        self._unscored = [run for run, result in results.items() if result is None]
-        self._results = {run: result for run, result in results.items() if result}
-        if not self._results:
-            raise InputError(f"No run has a score yet, or a {score_file} of its last checkpoint.")
-        for run, result in self._results.items():
-            run.settings["env"] = result.env  # A game has one name, however it was typed.
-        groups = group_runs(list(self._results), ("env", "eval_episodes", *INCIDENTAL), unnamed="ppo")
-        self.methods: dict[str, list[Result]] = {}
-        self._long_names: dict[str, str] = {}
+    def __init__(
+        self,
+        folders: Sequence[RunFolder],
+        score_file: str | None = None,
+        references: Mapping[str, Reference | None] | None = None,
+        baseline: str | None = None,
+        lists_runs: bool = False,
+    ) -> None:
+        """A list of runs takes no mean, so it may hold unfinished ones."""
+        self.left_out: list[str] = []
+        self._notes: list[str] = []
+        found: dict[Run, list[Score]] = {}
+        for run in map(Run.read, folders):
+            found[run], reasons = (
+                read_scores(run, score_file) if run.is_finished or lists_runs else ([], [run.unfinished_note])
+            )
+            self.left_out += reasons
+        scores = [score for each in found.values() for score in each]
+        if not scores:
+            raise InputError(f"No finished run has a score: {'; '.join(self.left_out[:5])}.")
+        self._name_origins(scores)
+        self._references = self._find_references(scores, references or {})
+        self.methods: dict[str, dict[str, Tasks]] = {}
+        """By method, and then by what the scores show."""
+        groups = group_runs([run for run, each in found.items() if each], across_envs=True, unnamed="ppo")
         for number, (name, runs) in enumerate(groups.items(), 1):
-            short = name if len(name) <= LONGEST_NAME else _folder_name(runs)
+            short = name if len(name) <= LONGEST_NAME else _short_name(runs)
             short = short if short and short not in self.methods else f"method {number}"
-            self._long_names |= {short: name} if short != name else {}
-            self.methods[short] = [self._results[run] for run in runs]
-        self.envs = sorted({result.env for result in self._results.values()})
-        self.common_envs = [env for env in self.envs if all(len(self._scores(name, env)) for name in self.methods)]
-        self._anchors = {result.env: result.anchors for result in self._results.values() if result.anchors}
-        self.scale = HUMAN_NORMALIZED if self._anchors.keys() >= set(self.common_envs) else "score"
-        if self.scale == "score" and len(self.common_envs) > 1:
-            self.scale = "score from worst run to best"
+            self._notes += [f"{short}: {name}"] * (short != name)
+            self.methods[short] = defaultdict(lambda: defaultdict(list))
+            own = [score for run in runs for score in found[run]]
+            for score in sorted(own, key=lambda score: (self._tasks[score], score.run.settings["seed"])):
+                self.methods[short][self._shows[score]][self._tasks[score]].append(score)
+        if baseline is not None and baseline not in self.methods:
+            raise InputError(f"No method is named {baseline!r}. They are: {', '.join(self.methods)}.")
+        plain = next((name for name in self.methods if name.lower() == "ppo"), next(iter(self.methods)))
+        self._baselines = [baseline] if baseline else list(self.methods) if len(self.methods) == 2 else [plain]
 
-    def _of(self, method: str, env: str) -> list[Result]:
-        return sorted(
-            (each for each in self.methods[method] if each.env == env), key=lambda each: each.run.settings["seed"]
-        )
+    def _name_origins(self, scores: Sequence[Score]) -> None:
+        """Each name holds all that sets its scores apart from others, so equal names mean equal origins."""
+        by_env: dict[str, list[Score]] = defaultdict(list)
+        for score in scores:
+            by_env[score.env].append(score)
+        self._tasks, self._shows = dict[Score, str](), dict[Score, str]()
+        varied = differing([score.rules for score in scores])
+        for env, played in by_env.items():
+            names = differing([score.task for score in played])
+            self._tasks |= {score: "  ".join([env, *in_words(score.task, names)]) for score in played}
+        for score in scores:
+            words = in_words(score.rules, [name for name in score.rules if name in varied or name in score.changes])
+            self._shows[score] = score.shows + (f" ({', '.join(words)})" if words else "")
 
-    def _scores(self, method: str, env: str) -> np.ndarray:
-        return np.array([result.score for result in self._of(method, env)], float)
+    def _find_references(self, scores: Sequence[Score], given: Mapping[str, Reference | None]) -> dict[str, Reference]:
+        envs = {score.env: score for score in scores}
+        for env in (env for env, reference in given.items() if env not in envs or not reference):
+            raise InputError(
+                f"--reference takes ENV=LOW:HIGH for an env of these runs, not {env!r}.{suggest(env, envs)}"
+            )
+        found = {env: given.get(env) or published_reference(score.run.settings, env)[1] for env, score in envs.items()}
+        return {task: reference for score, task in self._tasks.items() if (reference := found[score.env])}
 
-    def _human_normalized(self, method: str, env: str) -> np.ndarray:
-        random, human = self._anchors[env]
-        return (self._scores(method, env) - random) / (human - random)
+    def _families(self) -> Iterator[tuple[str, str, Tasks]]:
+        return ((method, shows, tasks) for method, each in self.methods.items() for shows, tasks in each.items())
 
-    def normalized(self, method: str) -> list[np.ndarray]:
-        """On the envs that all methods have."""
-        if self.scale == HUMAN_NORMALIZED:
-            return [self._human_normalized(method, env) for env in self.common_envs]
-        if len(self.common_envs) == 1:
-            return [self._scores(method, self.common_envs[0])]
-        everyone = {env: np.concatenate([self._scores(name, env) for name in self.methods]) for env in self.common_envs}
-        return [(self._scores(method, env) - scores.min()) / (np.ptp(scores) or 1) for env, scores in everyone.items()]
+    def normalized(self, tasks: Tasks) -> tuple[str, dict[str, np.ndarray]]:
+        """The scale, and the scores of those tasks that can share it. A single task needs no reference."""
+        known = {task: self._references[task] for task in tasks if task in self._references}
+        if not known:
+            return "score", {task: _values(scores) for task, scores in tasks.items() if len(tasks) == 1}
+        scales = {reference.scale for reference in known.values()}
+        scale = scales.pop() if len(scales) == 1 else Reference(0, 1).scale
+        return scale, {task: reference.normalized(_values(tasks[task])) for task, reference in known.items()}
 
-    def runs_by_env(self) -> dict[str, dict[str, list[RunFolder]]]:
+    def profiles(self) -> dict[str, dict[str, statistics.Scores]]:
+        """By scale, and then by a label that says all that the scores are."""
+        found: dict[str, dict[str, statistics.Scores]] = defaultdict(dict)
+        for method, shows, tasks in self._families():
+            scale, scores = self.normalized(tasks)
+            if scores:
+                found[scale][f"{method}: {shows} on {', '.join(scores)}"] = list(scores.values())
+        return found
+
+    def runs_by_env(self) -> dict[str, dict[str, list[Run]]]:
+        runs = {
+            method: {score.run: None for tasks in each.values() for scores in tasks.values() for score in scores}
+            for method, each in self.methods.items()
+        }
+        envs = sorted({run.identity["env"] for each in runs.values() for run in each})
         return {
-            env: {name: [each.run.folder for each in self._of(name, env)] for name in self.methods} for env in self.envs
+            env: {
+                name: [run for run in each if run.identity["env"] == env and run.is_finished]
+                for name, each in runs.items()
+            }
+            for env in envs
         }
 
-    def _estimate(self, measure: str, method: str, statistic: Any, *scores: statistics.Scores) -> Estimate:
-        """With one seed on some env, an interval would leave out that env's spread."""
-        has_seeds = min(len(seeds) for each in scores for seeds in each) > 1
-        interval = map(float, statistics.stratified_interval(statistic, *scores)) if has_seeds else ()
-        return Estimate(measure, method, float(statistic(*scores)), *interval)
+    def _means(self) -> Iterator[Figure]:
+        for method, shows, tasks in self._families():
+            for task, scores in tasks.items():
+                yield Figure(
+                    "mean return", task, method, shows, estimate(statistics.pooled_mean, [_values(scores)]), scores
+                )
 
-    def _means(self) -> Iterator[Estimate]:
-        for env, method in itertools.product(self.envs, self.methods):
-            if len(scores := self._scores(method, env)):
-                yield self._estimate(env, method, lambda each: each[0].mean(axis=-1), [scores])
-
-    def _aggregates(self) -> Iterator[Estimate]:
-        for method in self.methods:
-            games = [env for env in self._anchors if len(self._scores(method, env))]
-            means = {game: float(self._human_normalized(method, game).mean()) for game in sorted(games)}
-            yield from (Estimate(f"{game}, {HUMAN_NORMALIZED}", method, mean) for game, mean in means.items())
-            if means.keys() >= statistics.ATARI_5.keys():
-                yield Estimate("Atari-5, percent", method, statistics.atari_5(means))
-        for method in self.methods if self.common_envs else ():
-            measure = f"interquartile mean of the {self.scale}"
-            yield self._estimate(measure, method, statistics.pooled_interquartile_mean, self.normalized(method))
-        for other, method in itertools.permutations(self.methods if self.common_envs else (), 2):
-            pair = self.normalized(method), self.normalized(other)
-            yield self._estimate(
-                f"probability of beating {other}", method, statistics.probability_of_improvement, *pair
+    def _aggregates(self) -> Iterator[Figure]:
+        for method, shows, tasks in self._families():
+            scale, scores = self.normalized(tasks)
+            means = {task: float(each.mean()) for task, each in scores.items() if scale != "score"}
+            yield from (Figure(f"{task}, {scale}", "", method, shows, Estimate(mean)) for task, mean in means.items())
+            yield from (
+                Figure(name, "", method, shows, Estimate(value)) for name, value in _atari_medians(means, tasks, scale)
             )
+            if scores:
+                middle = estimate(statistics.pooled_interquartile_mean, list(scores.values()))
+                yield Figure(
+                    f"interquartile mean of the {scale}", "", method, f"{shows}, on {', '.join(scores)}", middle
+                )
+        for other in self._baselines:
+            for method, shows, tasks in self._families():
+                theirs = self.methods[other].get(shows, {})
+                if method != other and (shared := [task for task in tasks if task in theirs]):
+                    pair = ([_values(each[task]) for task in shared] for each in (tasks, theirs))
+                    chance = estimate(statistics.probability_of_improvement, *pair)
+                    yield Figure(
+                        f"probability of beating {other}", "", method, f"{shows}, on {', '.join(shared)}", chance
+                    )
 
     def numbers(self) -> list[list[Any]]:
-        means = [
-            ["mean return", each.measure, each.method, len(self._of(each.method, each.measure)), *each[2:]]
-            for each in self._means()
+        rows = [
+            [
+                each.measure,
+                each.task,
+                each.method,
+                len(each.scores) or None,
+                *each.estimate,
+                each.shows,
+                int(_total(each.scores, "episodes")) or None,
+            ]
+            for each in (*self._means(), *self._aggregates())
         ]
-        aggregates = [[each.measure, None, each.method, None, *each[2:]] for each in self._aggregates()]
-        return [["measure", "env", "method", "seeds", "value", "low", "high"], *means, *aggregates]
+        return [["measure", "env", "method", "seeds", "value", "low", "high", "shows", "episodes"], *rows]
 
     def tables(self) -> list[list[list[str]]]:
-        def table(title: str, cells: dict[tuple[str, str], str]) -> list[list[str]]:
-            rows = dict.fromkeys(measure for measure, _ in cells)
+        def table(title: str, cells: dict[tuple[str, str, str], str]) -> list[list[str]]:
+            rows = dict.fromkeys(key[:2] for key in cells)
             return [
-                [title, *self.methods],
-                *([row, *(cells.get((row, name), "-") for name in self.methods)] for row in rows),
+                [title, "shows", *self.methods],
+                *([*row, *(cells.get((*row, name), "-") for name in self.methods)] for row in rows),
             ]
 
-        means = {each[:2]: f"{each} n={len(self._of(each.method, each.measure))}" for each in self._means()}
-        aggregates = {each[:2]: str(each) for each in self._aggregates()}
+        means = {
+            (each.task, each.shows, each.method): _described(each)
+            for each in sorted(self._means(), key=lambda each: each.task)
+        }
+        aggregates = {(each.measure, each.shows, each.method): str(each.estimate) for each in self._aggregates()}
         return [table("mean return [95% interval]", means), *([table("measure", aggregates)] if aggregates else [])]
 
     def run_numbers(self) -> list[list[Any]]:
         names = ("step", "mean_return", "standard_error", "episodes", "capped")
         rows = [
-            [method, env, result.run.settings["seed"], *map(result.details.get, names)]
-            for method, env in itertools.product(self.methods, self.envs)
-            for result in self._of(method, env)
+            [
+                method,
+                task,
+                score.run.settings["seed"],
+                *map(score.record.get, names),
+                shows + ", unfinished" * (not score.run.is_finished),
+            ]
+            for method, shows, tasks in self._families()
+            for task, scores in tasks.items()
+            for score in scores
         ]
-        return [["method", "env", "seed", *names], *rows]
+        return [["method", "env", "seed", *names, "shows"], *rows]
 
     def run_table(self) -> list[list[str]]:
         def count(number: float | None) -> str:
@@ -188,55 +233,50 @@ class Report:
                 count(step),
                 f"{score:,.1f}" + ("" if error is None else f" +- {error:,.1f}"),
                 *map(count, counts),
+                shows,
             ]
-            for method, env, seed, step, score, error, *counts in self.run_numbers()[1:]
+            for method, env, seed, step, score, error, *counts, shows in self.run_numbers()[1:]
         ]
-        return [["method", "env", "seed", "steps", "score", "episodes", "capped"], *rows]
+        return [["method", "env", "seed", "steps", "score", "episodes", "capped", "shows"], *rows]
+
+    def left_out_of_aggregates(self) -> Iterator[str]:
+        lacking = {
+            task: None for _, _, tasks in self._families() for task in tasks if task not in self.normalized(tasks)[1]
+        }
+        for task in lacking:
+            yield f"{task} is in no interquartile mean, as it has no reference scores. Give them with --reference"
 
     def notes(self) -> Iterator[str]:
-        yield from (f"{short}: {name}" for short, name in self._long_names.items())
-        yield from (f"Warning: {run.folder.path} has no score, and is left out." for run in self._unscored)
-        for env in self.envs:
-            protocols = [_protocol(result) for result in self._results.values() if result.env == env]
-            for name in protocols[0]:
-                if len(values := sorted({as_typed(protocol[name]) for protocol in protocols})) > 1:
-                    yield f"Warning: on {env} the protocols differ in {name}: {', '.join(values)}."
-        for method, results in self.methods.items():
-            yield from _gaps(method, results, self.envs)
-            yield from _time_limits(method, results, self.envs)
+        yield from self._notes
+        if any(len(each.scores) < statistics.FEWEST_SEEDS for each in self._means()):
+            yield f"A figure with under {statistics.FEWEST_SEEDS} seeds has no interval."
+        for method, _, tasks in self._families():
+            if len({len(scores) for scores in tasks.values()}) > 1:
+                yield f"{method} has more seeds on some envs, which weigh more in its interquartile mean."
+            if capped := [
+                f"{task} ({count:,.0f})" for task, scores in tasks.items() if (count := _total(scores, "capped"))
+            ]:
+                yield f"A time limit ended episodes of {method} on {', '.join(capped)}."
 
 
-def _protocol(result: Result) -> dict[str, Any]:
-    settings, details = result.run.settings | (result.details.get("changed_settings") or {}), result.details
-    settings["eval_deterministic"] = details.get("deterministic", settings["eval_deterministic"])
-    steps = settings["total_steps"] if settings["target_return"] is not None else details.get("step") or 0
-    measured = {"steps": float(f"{steps:.2g}"), "source": details["source"], "episodes": details.get("episodes")}
-    return measured | {name: settings.get(name) for name in PROTOCOL}
+def _described(figure: Figure) -> str:
+    values, counts = _values(figure.scores), sorted({int(_total([score], "episodes")) for score in figure.scores})
+    spread = f" ({values.min():.2f} to {values.max():.2f})" if len(values) > 1 and figure.estimate.low is None else ""
+    episodes = f", {' to '.join(map(str, dict.fromkeys([counts[0], counts[-1]])))} episodes each" if counts[0] else ""
+    return f"{figure.estimate}{spread} n={len(values)}{episodes}"
 
 
-def _gaps(method: str, results: list[Result], envs: list[str]) -> Iterator[str]:
-    seeds = {env: sum(result.env == env for result in results) for env in envs}
-    if missing := [env for env, count in seeds.items() if not count]:
-        yield f"Warning: {method} has no run on {', '.join(missing)}. Aggregates take the envs that all have."
-    if 0 < len(lacking := [game for game in statistics.ATARI_5 if not seeds.get(game)]) < len(statistics.ATARI_5):
-        yield f"Warning: {method} has no Atari-5 score, as it lacks {', '.join(lacking)}."
-    if few := [f"{env} ({count})" for env, count in seeds.items() if 0 < count < FEW_SEEDS]:
-        yield f"Warning: {method} has too few seeds for a sound interval, under {FEW_SEEDS}, on {', '.join(few)}."
-    if len(set(seeds.values()) - {0}) > 1:
-        yield f"Warning: {method} has more seeds on some envs, which weigh more in its interquartile mean."
-
-
-def _time_limits(method: str, results: list[Result], envs: list[str]) -> Iterator[str]:
-    def total(name: str, env: str) -> float:
-        return sum(result.details.get(name) or 0 for result in results if result.env == env)
-
-    capped = {env: count for env in envs if (count := total("capped", env))}
-    if capped:
-        counts = ", ".join(f"{env} ({count:,.0f})" for env, count in capped.items())
-        yield f"Note: a time limit ended episodes of {method} on {counts}."
-    stalled = [game for game in statistics.ATARI_5 if capped.get(game, 0) > total("episodes", game) / 2]
-    if stalled and {result.env for result in results} >= statistics.ATARI_5.keys():
-        yield (
-            f"Warning: most games of {method} on {', '.join(stalled)} ran to the time limit, "
-            "so its Atari-5 score may reward stalling."
-        )
+def _atari_medians(means: dict[str, float], tasks: Tasks, scale: str) -> Iterator[tuple[str, float]]:
+    if scale == Reference(0, 1).scale:
+        return
+    if means.keys() >= ATARI_5.keys():
+        yield "Atari-5, percent", statistics.predicted_median(means, ATARI_5)
+        stalled = [
+            game
+            for game in ATARI_5
+            if game == STALLING_GAME or _total(tasks[game], "capped") > _total(tasks[game], "episodes") / 2
+        ]
+        skill = statistics.predicted_median(means | dict.fromkeys(stalled, 0.0), ATARI_5)
+        yield f"Skill: Atari-5 with {' and '.join(stalled)} as random play", skill
+    if means.keys() >= ATARI_3_VAL.keys():
+        yield "Atari-3-Val, percent", statistics.predicted_median(means, ATARI_3_VAL)

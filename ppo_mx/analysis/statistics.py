@@ -1,9 +1,8 @@
 """Estimates over seeds, with 95% percentile bootstrap intervals."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -15,21 +14,13 @@ ATARI_5 = {
     "Phoenix": 0.124126,
     "Qbert": 0.080485,
 }
+ATARI_3_VAL = {"Assault": 0.335253, "MsPacman": 0.423638, "YarsRevenge": 0.191618}
+FEWEST_SEEDS = 5  # With fewer, a bootstrap interval is little more than their range, and far too narrow.
 
 
 def interquartile_mean(samples: np.ndarray, axis: int = 0) -> Any:
     """The mean without the lowest and the highest quarter (Agarwal et al. 2021, arXiv:2108.13264)."""
     return stats.trim_mean(samples, 0.25, axis=axis)
-
-
-def interval(samples: np.ndarray, statistic: Callable[..., Any], resamples: int = 10_000) -> tuple[Any, Any]:
-    """Along the first axis, which holds at least two seeds."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Equal scores, or curves of unequal length, are no fault.
-        result = stats.bootstrap(
-            (samples,), statistic, n_resamples=resamples, batch=100, method="percentile", rng=np.random.default_rng(0)
-        )
-    return tuple(result.confidence_interval)
 
 
 Scores = Sequence[np.ndarray]
@@ -62,7 +53,29 @@ def stratified_interval(statistic: Callable[..., Any], *methods: Scores, resampl
     return low, high
 
 
-def atari_5(human_normalized: Mapping[str, float]) -> float:
-    """The median over 57 games, in percent, as five predict it (Aitchison et al. 2023, arXiv:2210.02019)."""
-    logs = [weight * math.log10(1 + max(100 * human_normalized[game], 0)) for game, weight in ATARI_5.items()]
+def predicted_median(human_normalized: Mapping[str, float], weights: Mapping[str, float]) -> float:
+    """The median over 57 games, in percent, as a few predict it (Aitchison et al. 2023, arXiv:2210.02019)."""
+    logs = [weight * math.log10(1 + max(100 * human_normalized[game], 0)) for game, weight in weights.items()]
     return 10 ** sum(logs) - 1
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f}" + ("" if self.low is None else f" [{self.low:.2f}, {self.high:.2f}]")
+
+
+def estimate(statistic: Callable[..., Any], *methods: Scores) -> Estimate:
+    """It has an interval only where the seeds can carry one. Resamples that all agree say nothing of its width."""
+    if min(len(seeds) for scores in methods for seeds in scores) >= FEWEST_SEEDS:
+        low, high = map(float, stratified_interval(statistic, *methods))
+        if low < high:
+            return Estimate(float(statistic(*methods)), low, high)
+    return Estimate(float(statistic(*methods)))
+
+
+def pooled_mean(scores: Scores) -> Any:
+    return np.concatenate(scores, axis=-1).mean(axis=-1)

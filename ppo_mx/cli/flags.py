@@ -128,7 +128,7 @@ def parse_settings(config: Config, arguments: Sequence[str]) -> Config:
             changes[name] = True
         else:
             raise InputError(f"--{name.replace('_', '-')} needs a value.")
-    return config.replace(**changes)
+    return config._changed(**changes)
 
 
 def split_preset(command: str, arguments: Sequence[str]) -> tuple[str, list[str]]:

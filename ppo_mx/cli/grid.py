@@ -11,10 +11,11 @@ from typing import Any
 
 from ppo_mx import Config
 from ppo_mx.cli.effects import refuse_idle_setting
-from ppo_mx.cli.trials import Trial, identity, probed
+from ppo_mx.cli.trials import Trial, ready_for_trials
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.kinds import as_typed
 from ppo_mx.errors import InputError
+from ppo_mx.run.identity import identity
 from ppo_mx.run_folder.folder import RunFolder
 
 UNSAFE_IN_NAMES = r"[^a-zA-Z0-9_=.,+-]"
@@ -58,7 +59,7 @@ def read_grid(axes: Sequence[Sequence[str]], config: Config) -> dict[str, list[s
         if name == "seed" or name in grid:
             raise InputError(f"--grid names {name}, which is being varied already.")
         _refuse_too_many(math.prod(map(len, [values, *grid.values()])))
-        spellings = (as_typed(getattr(config.replace(**{name: value}), name)) for value in values)
+        spellings = (as_typed(getattr(config._changed(**{name: value}), name)) for value in values)
         grid[name] = list(dict.fromkeys(spellings))
     return grid
 
@@ -70,7 +71,7 @@ def _digest(data: Any) -> str:
 def default_folder(command: str, preset: str, experiment: Experiment, *also: Any) -> Path:
     """The same command finds the same folder. Other settings or other code get another."""
     experiment.gather_code()
-    described = [identity(experiment.to_data(), experiment.code.digest), *also]
+    described = [identity(experiment.to_data()), experiment.code.digest, *also]
     return Path("runs", f"{command}-{Path(preset).stem}-{_digest(described)}")
 
 
@@ -78,21 +79,17 @@ def plan_trials(experiment: Experiment, seeds: Sequence[int], grid: dict[str, li
     """Seed by seed, so that an interrupted sweep has something for every grid point."""
     _refuse_too_many(len(seeds) * math.prod(map(len, grid.values())))
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-    variants = [probed(experiment.replace(**point)) for point in points]
+    variants = [ready_for_trials(experiment.replace(**point)) for point in points]
     for name in grid:
         refuse_idle_setting(name, variants)
     named = []
-    for point, (variant, env) in zip(points, variants, strict=True):
-        label = "  ".join(f"{name}={value}" for name, value in point.items())
-        label = label or (
-            f"label={variant.config.label}" if variant.config.label else f"env={variant.config._env_name(env.name)}"
-        )
+    for point, (variant, _) in zip(points, variants, strict=True):
         name = "".join(f"{name}={value}_" for name, value in sorted(point.items()))
         if len(name) > 150 or re.search(UNSAFE_IN_NAMES, name):
             name = re.sub(UNSAFE_IN_NAMES, "-", name)[:150] + f"{_digest(point)}_"
-        named.append((label, variant, name))
+        named.append((variant, name))
     return [
-        Trial(label, variant.replace(seed=seed), RunFolder(folder / f"{name}seed={seed}"))
+        Trial(variant.replace(seed=seed), RunFolder(folder / f"{name}seed={seed}"))
         for seed in seeds
-        for label, variant, name in named
+        for variant, name in named
     ]

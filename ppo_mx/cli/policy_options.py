@@ -53,5 +53,7 @@ class PlayOptions(PolicyOptions):
             "eval_deterministic": deterministic,
             "eval_max_steps": self.max_steps,
         }
-        settings = dict(split_assignment(text, "--set") for text in self.set)
+        settings: dict[str, str] = {}
+        for name, value in (split_assignment(text, "--set") for text in self.set):
+            settings[name] = f"{settings[name]},{value}" if name == "env_kwargs" and name in settings else value
         return settings | {name: value for name, value in chosen.items() if value is not None}

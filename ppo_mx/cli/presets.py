@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import pkgutil
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +18,7 @@ from ppo_mx.config.schedules import Schedule
 from ppo_mx.config.user_code import is_source
 from ppo_mx.errors import InputError, suggest
 from ppo_mx.messages import printing_to_stderr, say
+from ppo_mx.parallel.ranks import job_ranks
 from ppo_mx.run_folder.folder import RunFolder
 
 
@@ -63,7 +65,7 @@ class Presets:
 
     def parse(self, kind: type[Options], command: str, source: str, flags: Sequence[str]) -> tuple[Options, Experiment]:
         """A command's own options, and the experiment with its flags applied."""
-        with printing_to_stderr():
+        with printing_to_stderr(), job_ranks().together() if command == "train" else nullcontext():
             experiment = self.find(source, "--current-code" in flags or "--current_code" in flags)
         options, config = parse_with_settings(kind, experiment.config, f"{command} PRESET_OR_FILE.py", flags)
         return options, dataclasses.replace(experiment, config=config)

@@ -31,7 +31,7 @@ def read_search_space(declared: Any, flags: Sequence[Sequence[str]], config: Con
 
 def _distribution(name: str, values: list[Any], config: Config) -> BaseDistribution:
     def read(value: Any) -> Any:
-        return getattr(config.replace(**{name: value}), name)
+        return getattr(config._changed(**{name: value}), name)
 
     if len(values) > 1:
         if any(map(callable, values)):

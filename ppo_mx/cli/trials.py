@@ -1,57 +1,62 @@
-"""Training and scoring many runs, each in a process and on cores of its own. `sweep` and `tune` share this."""
+"""Training and scoring many runs, each in a process and on cores of its own. `sweep` and `tune` share this.
 
-import copy
-import dataclasses
+Any number of commands may work in one folder. Each locks a run before it trains it.
+"""
+
+import enum
+import errno
 import json
 import os
+import signal
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from ppo_mx import api
+from ppo_mx.analysis.runs import Run
+from ppo_mx.analysis.scores import final_score
 from ppo_mx.cli.program import explaining_faults
 from ppo_mx.config import Config, references
-from ppo_mx.config.experiment import Experiment, with_defaults
-from ppo_mx.config.kinds import as_typed
-from ppo_mx.envs.probe import EnvDescription, probe_env
-from ppo_mx.errors import InputError
+from ppo_mx.config.experiment import Experiment
+from ppo_mx.envs.probe import EnvDescription
+from ppo_mx.errors import InputError, WriteError, exit_status
 from ppo_mx.messages import say
-from ppo_mx.parallel.children import python_command, start_child
-from ppo_mx.parallel.hardware import core_count, share_of_cores
+from ppo_mx.parallel.children import STOP_SIGNALS, python_command, start_child
+from ppo_mx.parallel.hardware import core_count, share_of_cores, visible_gpus
 from ppo_mx.parallel.ranks import launched_ranks
-from ppo_mx.run.resources import refuse_oversized_rollout
-from ppo_mx.run_folder.files import write_atomically, writing
-from ppo_mx.run_folder.folder import SCORE, RunFolder
+from ppo_mx.run.identity import probed
+from ppo_mx.run_folder.files import locked, write_atomically, writing
+from ppo_mx.run_folder.folder import LOCK, RunFolder
+from ppo_mx.run_folder.score_files import SCORE
 
-MAY_CHANGE = {"module_files", "workers", "threads"}  # between one call of a command and the next
-
-
-def identity(settings: Mapping[str, Any], code_digest: str) -> dict[str, Any]:
-    kept = {name: value for name, value in with_defaults(settings).items() if name not in MAY_CHANGE}
-    return kept | {"code": code_digest or None}
+KILLED = {exit_status(KeyboardInterrupt()), -signal.SIGKILL, *(-number for number in STOP_SIGNALS)}
+MOST_KILLS = 3  # A run that is always killed probably needs more memory than there is.
 
 
-def refuse_other_run(folder: RunFolder, experiment: Experiment, flag: str) -> None:
-    if folder.holds_run:
-        saved = identity(folder.read_settings(), folder.code_digest)
-        for name, value in identity(experiment.to_data(), experiment.code.digest).items():
-            if saved.get(name, value) != value:
-                change = f"{name} {as_typed(saved[name])}, not {as_typed(value)}"
-                change = "other code: one of your files has changed" if name == "code" else change
-                raise InputError(f"{folder.path} has {change}. Choose another {flag}.")
+class Outcome(enum.Enum):
+    SCORED = enum.auto()
+    FAILED = enum.auto()
+    STOPPED = enum.auto()
+    LOST = enum.auto()
+    """To a full disk or the like, which says nothing of its settings."""
 
 
-def probed(experiment: Experiment) -> tuple[Experiment, EnvDescription]:
-    """Checked, and with all the code that it needs in memory, where later edits cannot reach it."""
-    code = copy.copy(experiment.code)
-    code.files = dict(code.files)
-    experiment = dataclasses.replace(experiment, code=code).settled()
-    with code.in_use():
-        env = probe_env(experiment)
-    refuse_oversized_rollout(experiment.config, env.spaces.observations)
+class Lane(NamedTuple):
+    """Where one run at a time is trained."""
+
+    cores: list[int]
+    gpus: list[str]
+
+
+Work = Generator[None, None, Any]
+"""It yields while a process of its own is running."""
+
+
+def ready_for_trials(experiment: Experiment) -> tuple[Experiment, EnvDescription]:
+    experiment, env = probed(experiment)
     for reference in experiment.unsaved_references():
         raise InputError(
             f"No module has {references.display_name(reference)} at its top level, so trials cannot find it."
@@ -59,10 +64,17 @@ def probed(experiment: Experiment) -> tuple[Experiment, EnvDescription]:
     return experiment, env
 
 
-@dataclass(frozen=True)
+def claim(path: Path) -> AbstractContextManager[IO[bytes] | None]:
+    return locked(path.parent / ".claims" / path.name, wait=False)
+
+
+def taking_turns(folder: Path) -> AbstractContextManager[Any]:
+    """For a short while, in which no other command changes the folder's shared files."""
+    return locked(folder / LOCK, wait=True)
+
+
+@dataclass(frozen=True, eq=False)
 class Trial:
-    label: str
-    """The same for each seed of the same settings."""
     experiment: Experiment
     folder: RunFolder
 
@@ -71,12 +83,61 @@ class Trial:
         return self.folder.path.with_name(f"{self.folder.path.name}.log")
 
     def score(self) -> float | None:
-        """None until the run has ended and its last checkpoint has been evaluated."""
-        score = self.folder.read_score() if self.folder.checkpoints.steps() else None
-        return score["mean_return"] if score else None
+        """None until the run has finished and its last checkpoint has been evaluated."""
+        score = final_score(Run.read(self.folder)) if self.folder.checkpoints.steps() else None
+        return score.value if score else None
 
-    def refuse_other_run(self, flag: str) -> None:
-        refuse_other_run(self.folder, self.experiment, flag)
+    def run(self, lane: Lane, held: IO[bytes], should_stop: Callable[[], bool] = lambda: False) -> Work:
+        """Return the Outcome. The process shares the claim that is `held`, so that lasts until both have gone."""
+        folder, name = self.folder, self.folder.path.name
+        command = python_command(f"from {__name__} import serve; serve({str(folder.path)!r})")
+        gpus = {"CUDA_VISIBLE_DEVICES": ",".join(lane.gpus)} if lane.gpus else {}
+        for _ in range(MOST_KILLS):
+            say(f"{'Resuming' if folder.holds_run else 'Training'} {name}")
+            if not folder.holds_run:
+                with folder.lock():
+                    folder.write_experiment(self.experiment.to_data(), self.experiment.code)
+            with writing(self.log), self.log.open("ab") as log:
+                process = start_child(command, gpus, stdout=log, stderr=log, pass_fds=[held.fileno()])
+            try:
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(process.pid, lane.cores)
+                while process.poll() is None:
+                    if should_stop():
+                        say(f"{name} is stopped early.")
+                        return Outcome.STOPPED
+                    yield
+            finally:
+                process.terminate()
+                process.wait()
+            if (score := self.score()) is not None:
+                say(f"{name} scored {score:.2f}")
+                return Outcome.SCORED
+            if process.returncode not in KILLED:
+                break
+        say(f"{name} failed with status {process.returncode}. See {self.log}")
+        return Outcome.LOST if process.returncode == os.EX_TEMPFAIL else Outcome.FAILED
+
+
+class Queue:
+    """Trials, of which this command trains those that no other has taken."""
+
+    def __init__(self, trials: Sequence[Trial]) -> None:
+        self.pending = [trial for trial in trials if trial.score() is None]
+        """Afterwards, those that other commands are training."""
+        self.outcomes: dict[Trial, Outcome] = {}
+
+    def work(self, lane: Lane) -> Work:
+        position = 0
+        while position < len(self.pending):
+            trial, position = self.pending[position], position + 1
+            with claim(trial.folder.path) as held:
+                if held:
+                    self.pending.remove(trial)
+                    self.outcomes[trial] = (
+                        (yield from trial.run(lane, held)) if trial.score() is None else Outcome.SCORED
+                    )
+                    position = 0  # A command may have died meanwhile, and freed its runs.
 
 
 def job_count(wanted: int | None, configs: Sequence[Config]) -> int:
@@ -89,66 +150,37 @@ def job_count(wanted: int | None, configs: Sequence[Config]) -> int:
     return wanted or max(core_count() // max((config.workers or 1) * (config.threads or 1) for config in configs), 1)
 
 
-@contextmanager
-def holding(folder: Path) -> Iterator[None]:
-    with RunFolder(folder).lock():
-        try:
-            yield
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt("Interrupted. Run the same command again to go on.") from None
+def lanes(jobs: int) -> Iterator[Lane]:
+    """Each sees all GPUs, but another one first."""
+    gpus = visible_gpus()
+    for index in range(jobs):
+        first = index * max(len(gpus) // jobs, 1) % max(len(gpus), 1)
+        yield Lane(share_of_cores(index, jobs), gpus[first:] + gpus[:first])
 
 
-def run_trials(
-    trials: Iterator[Trial],
-    jobs: int,
-    should_stop: Callable[[Trial], bool] = lambda trial: False,
-    on_end: Callable[[Trial], None] = lambda trial: None,
-) -> None:
-    """A trial that fails is reported and left without a score. An interrupt stops them all, once they have saved."""
-
-    def lane(cores: list[int]) -> Generator[bool, None, None]:
-        for trial in trials:
-            yield from _run(trial, cores, should_stop)
-            on_end(trial)
-
-    lanes = [lane(share_of_cores(index, jobs)) for index in range(jobs)]
+def work_side_by_side(work: Callable[[Lane], Work], jobs: int) -> None:
+    """An interrupt stops every run, once it has saved."""
+    going = [work(lane) for lane in lanes(jobs)]
     try:
-        while lanes := [each for each in lanes if next(each, False)]:
+        while going := [each for each in going if next(each, "done") != "done"]:
             time.sleep(0.05)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("Interrupted. Run the same command again to go on.") from None
     finally:
-        for each in lanes:
+        for each in going:
             each.close()
-
-
-def _run(trial: Trial, cores: list[int], should_stop: Callable[[Trial], bool]) -> Generator[bool, None, None]:
-    """Yield while it is running."""
-    folder, name = trial.folder, trial.folder.path.name
-    say(f"{'Resuming' if folder.holds_run else 'Training'} {name}")
-    if not folder.holds_run:
-        with folder.lock():
-            folder.write_experiment(trial.experiment.to_data(), trial.experiment.code)
-    command = python_command(f"from {__name__} import serve; serve({str(folder.path)!r})")
-    with writing(trial.log), trial.log.open("ab") as log:
-        process = start_child(command, stdout=log, stderr=log)
-    try:
-        with suppress(ProcessLookupError):
-            os.sched_setaffinity(process.pid, cores)
-        while process.poll() is None:
-            if should_stop(trial):
-                say(f"{name} is stopped early.")
-                return
-            yield True
-    finally:
-        process.terminate()
-        process.wait()
-    if (score := trial.score()) is None:
-        say(f"{name} failed with status {process.returncode}. See {trial.log}")
-    else:
-        say(f"{name} scored {score:.2f}")
 
 
 def serve(run: str) -> None:
     """The life of a trial's process."""
     with explaining_faults():
-        api.resume(run)
-        write_atomically(Path(run, SCORE), json.dumps(api.evaluate(run)).encode())
+        try:
+            if not Run.read(RunFolder(run)).is_finished:
+                api.resume(run)
+            write_atomically(Path(run, SCORE), json.dumps(api.evaluate(run)).encode())
+        except (WriteError, OSError) as fault:
+            if isinstance(fault, OSError) and fault.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            with suppress(OSError):  # The log lies on the same disk.
+                say(f"error: {fault}")
+            os._exit(os.EX_TEMPFAIL)

@@ -8,19 +8,20 @@ from ctypes.util import find_library
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import imageio_ffmpeg
 import numpy as np
+from gymnasium.vector import VectorEnv
 from PIL import Image
 
 from ppo_mx import seeds
-from ppo_mx.arrays import STATES
 from ppo_mx.config.experiment import Experiment
+from ppo_mx.envs.in_process import open_in_process
 from ppo_mx.envs.interface import EnvPlan
-from ppo_mx.envs.local import LocalEnvs
-from ppo_mx.envs.make import env_name, make_rendering_env
-from ppo_mx.errors import InputError, RunError
+from ppo_mx.envs.layers import env_name
+from ppo_mx.envs.make import make_rendering_env
+from ppo_mx.errors import InputError
 from ppo_mx.run.announcement import announce_code
+from ppo_mx.run.evaluation import Group, naming_evaluation_faults
 from ppo_mx.run.saved import SavedAgent
 
 DEFAULT_FPS = 30
@@ -33,58 +34,50 @@ def film(saved: SavedAgent, experiment: Experiment, path: Path) -> None:
         os.environ.setdefault("MUJOCO_GL", "osmesa")
     announce_code(experiment)
     with experiment.code.in_use(), closing(make_rendering_env(experiment)) as env:
-        if hasattr(env.unwrapped, "mujoco_renderer") and not os.environ.keys() & {"DISPLAY", "MUJOCO_GL"}:
+        is_mujoco = hasattr(env.unwrapped, "mujoco_renderer") or env.metadata.get("is_mujoco")
+        if is_mujoco and not os.environ.keys() & {"DISPLAY", "MUJOCO_GL"}:
             raise InputError("MuJoCo needs OSMesa to draw with no display. On Debian: sudo apt install libosmesa6")
         write = _write_gif if path.suffix == ".gif" else _write_mp4
         write(_frames(saved, experiment, env), env.metadata.get("render_fps") or DEFAULT_FPS, path)
 
 
-class _Camera(gym.Wrapper[Any, Any, Any, Any]):
-    """It films each step before the reset that may follow."""
-
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
-        super().__init__(env)
+class _Camera:
+    def __init__(self) -> None:
         self.frames: list[np.ndarray] = []
         self._shape: tuple[int, ...] | None = None
 
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self.shoot()
-        return result
-
-    def shoot(self) -> None:
-        rendered: Any = self.env.render()
+    def __call__(self, env: Any) -> None:
+        rendered = env.render()
+        rendered = rendered[0] if isinstance(env, VectorEnv) and rendered is not None else rendered
         frame = np.atleast_3d(rendered)
         is_bytes = frame.dtype.kind in "iu" and frame.size and 0 <= frame.min() <= frame.max() <= 255
         if not is_bytes or np.ndim(rendered) not in (2, 3) or frame.shape[2] not in (1, 3, 4):
             given = "None" if rendered is None else f"{frame.dtype} of shape {np.shape(rendered)}"
-            raise InputError(
-                f"{env_name(self)}: render() must give (height, width, 3) integers up to 255, not {given}."
-            )
+            raise InputError(f"{env_name(env)}: render() must give (height, width, 3) integers up to 255, not {given}.")
         if frame.shape != (self._shape or frame.shape):
-            raise InputError(f"{env_name(self)}: render() gave frames of {self._shape} and then {frame.shape}.")
+            raise InputError(f"{env_name(env)}: render() gave frames of {self._shape} and then {frame.shape}.")
         self._shape = frame.shape
         self.frames.append(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)).astype(np.uint8, order="C"))
 
 
-def _frames(saved: SavedAgent, experiment: Experiment, env: gym.Env[Any, Any]) -> Iterator[np.ndarray]:
-    config, agent, camera, stream = experiment.config, saved.agent, _Camera(env), seeds.Stream.FINAL_EVALUATION
-    rng = np.random.default_rng(config.seed)
-    for episode in range(config.eval_episodes):
-        plan = EnvPlan(range(episode, episode + 1), config.seed, stream, config.eval_max_steps, 1, saved.env_state)
-        envs = LocalEnvs([camera], config, plan)
-        agent.spaces.check_same(envs.spaces)
-        inputs, is_over = agent.blank_inputs(1) | envs.reset(), False
-        camera.shoot()
-        while not is_over:
-            if fault := agent.spaces.find_fault(inputs):
-                raise RunError(f"{env_name(env)} gave {fault[1]}.")
-            choice = agent.act(inputs, rng, greedy=config.eval_deterministic)
-            steps = envs.step(choice["squashed"], [0])
-            inputs, is_over = (
-                steps.observations | ({STATES: choice[STATES]} if agent.has_memory else {}),
-                bool(steps.endings),
-            )
+def _frames(saved: SavedAgent, experiment: Experiment, env: Any) -> Iterator[np.ndarray]:
+    config, camera, size = experiment.config, _Camera(), env.num_envs if isinstance(env, VectorEnv) else 1
+    plan = EnvPlan(
+        range(size),
+        config.seed,
+        seeds.Stream.FINAL_EVALUATION,
+        config.eval_max_steps,
+        spaces=saved.agent.spaces,
+        env_state=saved.env_state,
+        episodes_in_a_row=config.eval_episodes,
+        camera=camera,
+    )
+    quotas = [config.eval_episodes] + [0] * (size - 1)
+    group = Group(saved.agent, open_in_process(experiment, plan, env), quotas, np.random.default_rng(config.seed))
+    with naming_evaluation_faults():
+        group.reset()
+        while group.active:
+            group.step(group.choose(config.eval_deterministic))
             yield from camera.frames
             camera.frames.clear()
 

@@ -9,7 +9,7 @@ from ppo_mx.config.kinds import as_typed
 from ppo_mx.errors import InputError
 
 SHAPES_THE_ACTIONS = (
-    *("normalize_observations", "normalize_pictures", "picture_layout", "observation_scale", "drop_observations"),
+    *("normalize_observations", "normalize_pictures", "observation_scale", "drop_observations"),
     *("flatten_observations", "action_bounding", "network", "conv_strides", "center_pictures", "activation"),
     *("layer_norm", "memory", "distribution", "state_dependent_std"),
 )
@@ -17,7 +17,7 @@ SHAPES_THE_ACTIONS = (
 FIXED_BY_TRAINING = (
     *SHAPES_THE_ACTIONS,
     *("network_factory", "hidden_sizes", "value_hidden_sizes", "conv_filters", "conv_kernels", "shared_trunk"),
-    *("memory_size", "scale_rewards", "baseline", "action_masks"),
+    *("memory_size", "scale_rewards", "baseline", "action_masks", "picture_layout", "central_critic"),
 )
 INCIDENTAL = (
     *("device", "precision", "threads", "workers", "env_workers", "eager", "log_interval", "eval_interval"),
@@ -44,9 +44,7 @@ def compare_with_training(
     """Refuse settings that do not fit the policy, and describe the other changes."""
     trained, now = with_defaults(policy["config"]), with_defaults(settings)
     refuse_changes([*FIXED_BY_TRAINING, *also_fixed], trained, now, source)
-    compared = [
-        name for name in now if name in trained and name not in (*CODE_KEYS, *INCIDENTAL, "total_steps", "label")
-    ]
+    compared = [name for name in now if name in trained and name not in (*CODE_KEYS, *INCIDENTAL, "label")]
     return [
         f"{name} {as_typed(now[name])}, not {as_typed(trained[name])}"
         for name in compared

@@ -20,7 +20,7 @@ from ppo_mx.errors import InputError
 
 BASE_CLASS = "ppo_mx:Config"  # the public path, so that the class may move inside the package
 ATARI_CLASS, ATARI_SETTINGS = "atari:AtariConfig", {"noop_max", "fire_on_reset", "terminal_on_life_loss"}
-CODE_KEYS = ("config_class", "config_module", "module_files")
+CODE_KEYS = ("config_class", "config_module", "module_files", "module_values")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Experiment:
         return cls(config, module.__name__, code)
 
     def replace(self, **settings: Any) -> "Experiment":
-        return dataclasses.replace(self, config=self.config.replace(**settings))
+        return dataclasses.replace(self, config=self.config._changed(**settings))
 
     def settled(self) -> "Experiment":
         return dataclasses.replace(self, config=self.config._settled())
@@ -62,6 +62,7 @@ class Experiment:
         unsaved = [references.unsaved.get(text) for text in self.unsaved_references()]
         roots += [getattr(item, "__module__", "") for item in [*classes, *unsaved]]
         self.code.add_imports_of([*roots, self.module or ""])
+        self.code.note_values()
 
     def unsaved_references(self) -> list[str]:
         found = _references_in(self.to_data(), type(self.config))
@@ -78,7 +79,8 @@ class Experiment:
             except ValueError as error:
                 raise InputError(f"{name} is {value!r}, which a run cannot save: {error}.") from None
         files = {name: file.path for name, file in sorted(self.code.files.items())}
-        return {"config_class": config_class, "config_module": self.module, "module_files": files, **settings}
+        values = {"module_values": self.code.values} if self.code.values else {}
+        return {"config_class": config_class, "config_module": self.module, "module_files": files, **values, **settings}
 
     def _reference(self, setting: str, target: Any) -> str:
         if id(target) not in self._known:
@@ -155,7 +157,7 @@ class Experiment:
     @contextmanager
     def from_parent(cls, message: bytes) -> Iterator["Experiment"]:
         data, files, is_saved, unsaved = cloudpickle.loads(message)
-        code = UserCode(files)
+        code = UserCode(files, data.get("module_values"))
         code.is_saved = is_saved
         with code.in_use():
             references.unsaved.update(cloudpickle.loads(unsaved))
@@ -175,14 +177,14 @@ def with_defaults(data: Mapping[str, Any]) -> dict[str, Any]:
     return ours | {name: value for name, value in data.items() if name not in ours}
 
 
-def saved_code(paths: Mapping[str, str], copies: Path, current: bool = False) -> UserCode:
+def saved_code(settings: Mapping[str, Any], copies: Path, current: bool = False) -> UserCode:
     """A run's copies of the user's files or, if `current`, those files as they are now."""
-    files = {}
+    files, paths = {}, settings.get("module_files") or {}
     for name, path in {**{copy.stem: str(copy) for copy in sorted(copies.glob("*.py"))}, **paths}.items():
         candidates = [copies / f"{name}.py", Path(path)][:: -1 if current else 1]
         if source := next((file for file in candidates if file.is_file()), None):
             files[name] = SourceFile(path, source.read_bytes())
-    return UserCode(files)
+    return UserCode(files, settings.get("module_values"))
 
 
 def _code_settings(kind: type) -> set[str]:

@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import inspect
 import re
+from collections import deque
 from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -102,13 +103,17 @@ def call_by_name(target: Callable[..., Any] | str, offered: Mapping[str, Any], *
 def unsaved_reference(target: Any) -> str:
     """A reference that holds in this process only. Its digest keeps runs of different code apart."""
     known = next((reference for reference, held in unsaved.items() if held is target), None)
-    digest = hashlib.sha256(repr(_outline(target, getattr(getattr(target, "func", target), "__module__", ""))).encode())
-    reference = known or f"{UNSAVED}:{display_name(target)}#{digest.hexdigest()[:8]}"
+    reference = known or f"{UNSAVED}:{display_name(target)}#{fingerprint(target)}"
     unsaved[reference] = target
     return reference
 
 
-def _outline(value: Any, module: str, depth: int = 8) -> Any:
+def fingerprint(target: Any, depth: int = 8) -> str:
+    outline = _outline(target, getattr(getattr(target, "func", target), "__module__", ""), depth)
+    return hashlib.sha256(repr(outline).encode()).hexdigest()[:8]
+
+
+def _outline(value: Any, module: str, depth: int) -> Any:
     """What a function does and the values that it holds, in a form that is the same in any process."""
 
     def each(items: Any) -> list[Any]:
@@ -118,7 +123,9 @@ def _outline(value: Any, module: str, depth: int = 8) -> Any:
         return value
     if isinstance(value, np.ndarray):
         return hashlib.sha256(value.tobytes()).hexdigest()
-    if isinstance(value, list | tuple):
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if isinstance(value, list | tuple | deque):
         return each(value)
     if isinstance(value, set | frozenset):
         return sorted(map(repr, each(value)))

@@ -44,7 +44,9 @@ class Config:
     env: str = "CartPole-v1"
     """A Gymnasium id, or module:Id. With an env factory, a name that the factory may read."""
     env_factory: Factory | None = None
-    """A function or class that builds one env, as module:attribute, in place of gymnasium.make."""
+    """A function or class that builds an env, a vector env or a PettingZoo ParallelEnv, as module:attribute."""
+    vector_env: Literal["none", "gymnasium", "envpool"] = "none"
+    """Step all envs at once, with the env's own vector entry point or with EnvPool. Resuming is then not exact."""
     env_kwargs: Keywords = field(default_factory=dict, hash=False)
     """Keyword arguments for gymnasium.make or the env factory, as in is_slippery=false,map_name=8x8."""
     env_wrappers: Wrappers = ()
@@ -197,6 +199,8 @@ class Config:
     """Put LayerNorm between each dense layer and its activation."""
     shared_trunk: bool | None = None
     """Whether policy and value share their layers. None means true for conv and false for mlp."""
+    central_critic: bool = False
+    """With several agents, the value reads env.state(), or else all their observations (MAPPO)."""
     memory: Literal["none", "lstm", "gru"] = "none"
     """A recurrent layer after each trunk. Its state is blank at each episode's start."""
     memory_size: Count = 128
@@ -252,6 +256,13 @@ class Config:
         """A copy with these settings changed."""
         return dataclasses.replace(self, **settings)
 
+    def _changed(self: ConfigT, **settings: Any) -> ConfigT:
+        """As flags change it: keywords for the same env are added to those that it has."""
+        changed = self.replace(**settings)
+        if changed.env_kwargs and (changed.env, changed.env_factory) == (self.env, self.env_factory):
+            return changed.replace(env_kwargs=self.env_kwargs | changed.env_kwargs)
+        return changed
+
     @property
     def _env_count(self) -> int:
         return min(self.num_envs, self.paths or self.num_envs)
@@ -277,12 +288,16 @@ class Config:
         """Whether the factory's vector env can step some of its envs alone, so that evaluation may use it too."""
         return False
 
+    def _protocol(self) -> list[str]:
+        """The settings that decide how any env is scored, besides those that choose the env."""
+        return ["eval_deterministic", "eval_max_steps"]
+
     def _preprocessing(self) -> dict[str, Any]:
         """What the env factory does to observations, for whoever runs an exported model without it."""
         return {}
 
-    def _benchmark_task(self) -> tuple[str, float, float] | None:
-        """The env's name in a published suite, and the scores that count there as 0 and as 1."""
+    def _benchmark_task(self) -> tuple[str, tuple[float, float] | None] | None:
+        """The env's name in a published suite, and any scores that count there as 0 and as 1."""
         return None
 
 
@@ -316,6 +331,12 @@ def _refuse_conflicts(config: Config) -> None:
         ),
         f"{config.workers} workers cannot share {envs} envs. Raise num_envs or paths.": (
             config.workers is not None and config.workers > envs
+        ),
+        "vector_env is for an env id. An env_factory can return a vector env itself.": (
+            config.vector_env != "none" and config.env_factory is not None
+        ),
+        "central_critic is a network, so it cannot go with baseline fitted.": (
+            config.central_critic and config.baseline == "fitted"
         ),
         "info_keys cannot be step, return or length, which episodes.csv has already.": (
             {"step", "return", "length"} & set(config.info_keys)

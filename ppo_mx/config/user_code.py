@@ -1,6 +1,7 @@
 """The user's own files: finding those that a run depends on, and importing them as they were when it began."""
 
 import ast
+import csv
 import functools
 import hashlib
 import importlib.util
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
+from ppo_mx.config import data_files, module_values
 from ppo_mx.errors import InputError
 
 CHECKOUT = Path(__file__).parents[2]
@@ -48,9 +50,10 @@ def digest(sources: Iterable[bytes]) -> str:
 class _Loader(SourceFileLoader):
     """It runs the source that it was given. `__file__` stays the original's, so data files beside it are found."""
 
-    def __init__(self, name: str, file: SourceFile) -> None:
+    def __init__(self, name: str, file: SourceFile, values: Mapping[str, str]) -> None:
         super().__init__(name, file.path)
-        self.file = file
+        self.file, self._values = file, values
+        self.opened: dict[str, bool] = {}
 
     def get_code(self, fullname: str) -> Any:
         shown = f"{self.path} (the run's copy)" if self.file.has_changed else self.path
@@ -62,7 +65,9 @@ class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         _imports_under_way.append(self.path)
         try:
-            super().exec_module(module)
+            with data_files.watching(self.opened):
+                super().exec_module(module)
+            module_values.set_values(module, self._values)
         finally:
             _imports_under_way.pop()
 
@@ -70,9 +75,11 @@ class _Loader(SourceFileLoader):
 class UserCode:
     """Files by module name. Those of a new run grow with what it imports, and those of a saved run are fixed."""
 
-    def __init__(self, files: Mapping[str, SourceFile] | None = None) -> None:
+    def __init__(self, files: Mapping[str, SourceFile] | None = None, values: Any = None) -> None:
         self.is_saved = files is not None
         self.files = dict(files or {})
+        self.values: dict[str, dict[str, str]] = values or {}
+        """By module, the constants that a script had changed when the run began."""
 
     @property
     def digest(self) -> str:
@@ -80,6 +87,30 @@ class UserCode:
 
     def changed_paths(self) -> list[str]:
         return [file.path for file in self.files.values() if file.has_changed]
+
+    def _loaded_values(self) -> dict[str, dict[str, str]]:
+        script, sources = sys.modules["__main__"], [file.source for file in self.files.values()]
+        script_path, found = str(Path(getattr(script, "__file__", "")).absolute()), {}
+        for name, file in self.files.items():
+            if module := sys.modules.get(name, None if self.is_saved or file.path != script_path else script):
+                found[name] = module_values.changed_values(module, file.source, sources)
+        return found
+
+    def note_values(self) -> None:
+        if not self.is_saved:
+            self.values = {name: values for name, values in self._loaded_values().items() if values}
+
+    def data_digests(self, opened: Mapping[str, bool], named: Iterable[str]) -> dict[str, str]:
+        """Of the data files among these, and of those that the code reads as it is imported or names in a call."""
+        for loader in filter(None, (_loader_of(sys.modules.get(name)) for name in self.files)):
+            opened = loader.opened | dict(opened)
+        in_calls = [
+            path for file in self.files.values() for path in data_files.named_in(file.source, Path(file.path).parent)
+        ]
+        paths = {str(Path(path).absolute()) for path in (*opened, *named, *map(str, in_calls))}
+        return data_files.digests(
+            path for path in paths if not opened.get(path) and data_files.is_data(path) and not _is_installed(path)
+        )
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         """Python's import system calls this while the code is in use."""
@@ -93,7 +124,7 @@ class UserCode:
         if name not in self.files:
             return None
         return importlib.util.spec_from_file_location(
-            name, self.files[name].path, loader=_Loader(name, self.files[name])
+            name, self.files[name].path, loader=_Loader(name, self.files[name], self.values.get(name, {}))
         )
 
     @contextmanager
@@ -104,6 +135,8 @@ class UserCode:
             return
         loaded = {name: sys.modules[name] for name in self.files if name in sys.modules}
         differs = any(_loaded_source(module) != self.files[name].source for name, module in loaded.items())
+        if self.is_saved and not differs:
+            differs = any(values != self.values.get(name, {}) for name, values in self._loaded_values().items())
         is_a_visit = self.is_saved and (differs or bool(self.changed_paths()))
         registered = dict(gym.registry)
         if differs:
@@ -243,7 +276,16 @@ def refuse_training_on_import() -> None:
 @functools.cache
 def _is_installed(file: str) -> bool:
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return any(Path(file).is_relative_to(folder) for folder in folders)
+    return any(map(Path(file).is_relative_to, folders)) or any(
+        Path(file) in _recorded(folder) for folder in Path(file).parents
+    )
+
+
+@functools.cache
+def _recorded(folder: Path) -> set[Path]:
+    """The files that pip has put into a folder, as with --target."""
+    records = (record.read_text(encoding="utf-8").splitlines() for record in folder.glob("*.dist-info/RECORD"))
+    return {folder / row[0] for lines in records for row in csv.reader(lines) if row}
 
 
 def _is_users(file: str, or_preset: bool = False) -> bool:

@@ -1,4 +1,4 @@
-"""From a policy's squashed samples to actions that the env accepts, and from the env's masks to the policy's.
+"""From a policy's squashed samples to actions that the env accepts.
 
 A batch of samples is (B, K) float32: the discrete choices, each counted from 0, and then the real numbers.
 """
@@ -105,29 +105,13 @@ class ActionCodec:
     def decode(self, samples: np.ndarray) -> np.ndarray:
         return self.unpack(self.pack(samples))
 
-    def encode_mask(self, mask: Any) -> np.ndarray:
-        """True for each legal option of each choice, side by side. The mask may be flat, or nested as the space is."""
-        try:
-            flat = np.concatenate(_flat_pieces(mask, self.space))
-        except (LookupError, TypeError, ValueError):
-            flat = np.empty(0)
-        if flat.shape != (sum(self.sizes),) or flat.dtype.kind not in "fiub" or not ((flat == 0) | (flat == 1)).all():
-            raise InputError(
-                f"A mask for {self.space} has a 0 or 1 for each option of each choice, {sum(self.sizes)} in all "
-                f"(two for each binary one), but this is {repr(mask)[:80]}."
-            )
-        return flat.astype(bool)
+    def first_legal(self, count: int, masks: np.ndarray | None) -> np.ndarray:
+        """Samples for rows that no policy chooses for."""
+        samples = np.zeros((count, self.width), np.float32)
+        for choice, legal in enumerate(() if masks is None else np.split(masks, np.cumsum(self.sizes)[:-1], axis=1)):
+            samples[:, choice] = legal.argmax(axis=1)
+        return samples
 
     def has_legal_action(self, masks: np.ndarray) -> np.ndarray:
         """(B,), for a batch of encoded masks."""
         return np.logical_or.reduceat(masks, np.cumsum([0, *self.sizes[:-1]]), axis=1).all(axis=1)
-
-
-def _flat_pieces(mask: Any, space: Any) -> list[np.ndarray]:
-    """A continuous part has no mask, or None."""
-    if isinstance(mask, dict):
-        return [piece for key in space.keys() if key in mask for piece in _flat_pieces(mask[key], space[key])]  # noqa: SIM118
-    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
-        inner = list(space) if isinstance(space, spaces.Tuple) else [None] * len(mask)
-        return [piece for item, child in zip(mask, inner, strict=False) for piece in _flat_pieces(item, child)]
-    return [] if mask is None else [np.ravel(mask)]

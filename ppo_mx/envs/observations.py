@@ -1,7 +1,7 @@
 """From an env's observations to the named arrays that a network reads."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 from ppo_mx.arrays import OBSERVATIONS, Arrays, row_count, ungrouped
 from ppo_mx.config import Config
 from ppo_mx.envs.nesting import Path, is_nested, leaves, nested, path_name, with_placeholders
-from ppo_mx.errors import InputError, suggest
+from ppo_mx.errors import InputError, RunError, suggest
 
 SUPPORTED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -19,18 +19,36 @@ class Misfit(InputError):
     """An observation does not fit its space."""
 
 
+class NamingFaults:
+    """A context that puts the env's name to its faults. It is entered in every step, where a generator is too slow."""
+
+    def __init__(self, env_name: str) -> None:
+        self._name = env_name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, fault: BaseException | None, traceback: Any) -> None:
+        if isinstance(fault, Misfit):
+            raise InputError(f"{self._name}: {fault}.") from None
+        if isinstance(fault, SystemExit):
+            raise RunError(f"{self._name} called sys.exit({'' if fault.code is None else repr(fault.code)}).") from None
+
+
 class Leaf:
     """A picture becomes (channels, height, width), and stays uint8 if it is. Anything else becomes a float32 vector."""
 
-    def __init__(self, path: Path, space: Any, config: Config) -> None:
+    def __init__(self, path: Path, space: Any, config: Config, layout: str | None) -> None:
+        """A saved policy gives the `layout`. Otherwise it is chosen here."""
         self.path, self.space = path, space
-        self.is_picture = _is_picture(space, config, alone=not path)
+        self.is_picture = layout != "flat" and _is_picture(space, config, alone=not path)
+        self.layout = (layout or _layout(space, config.picture_layout)) if self.is_picture else "flat"
         self.dtype = np.dtype(np.uint8 if self.is_picture and space.dtype == np.uint8 else np.float32)
         self.shape: tuple[int, ...] = (spaces.flatdim(space),)
         self.axes = tuple(range(len(space.shape)))
         """The order into which the env's axes are put."""
         if self.is_picture:
-            if _has_channels_last(space.shape, config.picture_layout):
+            if self.layout == "channels_last" and len(space.shape) > 2:
                 self.axes = (*self.axes[:-3], self.axes[-1], *self.axes[-3:-1])
             *channels, height, width = (space.shape[axis] for axis in self.axes)
             self.shape = (math.prod(channels), height, width)
@@ -86,8 +104,21 @@ class Leaf:
         return observation
 
 
-def _has_channels_last(shape: tuple[int, ...], layout: str) -> bool:
-    return len(shape) > 2 and (shape[-1] < min(shape[-3:-1]) if layout == "auto" else layout == "channels_last")
+def _layout(space: spaces.Box, chosen: str) -> str:
+    """The channels are the axis beside a square, or else an end that is much shorter than the other two axes."""
+    if chosen != "auto" or len(space.shape) < 3:
+        return "channels_first" if chosen == "auto" else chosen
+    first, middle, last = space.shape[-3:]
+    if (first == middle) != (middle == last):
+        return "channels_last" if first == middle else "channels_first"
+    if 2 * min(first, last) <= min(middle, max(first, last)):
+        return "channels_last" if last < first else "channels_first"
+    if first == middle == last and space.dtype == bool:  # planes of objects, as in MinAtar and board games
+        return "channels_last"
+    raise InputError(
+        f"The shape {space.shape} does not show which axis holds the channels. "
+        "Set --picture-layout to channels_first or channels_last."
+    )
 
 
 def _is_picture(space: Space[Any], config: Config, alone: bool) -> bool:
@@ -95,15 +126,13 @@ def _is_picture(space: Space[Any], config: Config, alone: bool) -> bool:
         return False
     if config.network == "conv" or config.picture_layout != "auto":
         return alone or len(space.shape) > 2 or space.dtype == np.uint8
-    # A block of the user's has always been given a stack of colour frames as one vector.
-    is_for_own_block = len(space.shape) == 4 and config.network_factory is not None and alone
-    return space.dtype == np.uint8 and space.high.max() == 255 and not is_for_own_block
+    return space.dtype == np.uint8 and space.high.max() == 255
 
 
 class ObservationCodec:
     """An observation is one array, `observations`, unless it nests a picture or `flatten_observations` is off."""
 
-    def __init__(self, space: Space[Any], config: Config) -> None:
+    def __init__(self, space: Space[Any], config: Config, layouts: Mapping[str, str]) -> None:
         dropped = config.drop_observations
         names = [path_name(path[:end]) for path in leaves(space) for end in range(1, len(path) + 1)]
         for name in set(dropped) - set(names):
@@ -120,7 +149,7 @@ class ObservationCodec:
                 )
         if not kept:
             raise InputError(f"Nothing is left to observe in {space}.")
-        self.leaves = [Leaf(path, leaf, config) for path, leaf in kept.items()]
+        self.leaves = [Leaf(path, leaf, config, layouts.get(path_name(path))) for path, leaf in kept.items()]
         has_picture = any(leaf.is_picture for leaf in self.leaves)
         if config.network == "conv" and not has_picture:
             raise InputError(f"network conv needs pictures, but the observation space is {space}.")

@@ -2,76 +2,85 @@
 
 import traceback
 import warnings
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from gymnasium.utils import passive_env_checker
+from gymnasium.vector import VectorEnv
 
 from ppo_mx.arrays import MASKS
+from ppo_mx.config import data_files
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.envs.interface import EnvPlan
-from ppo_mx.envs.local import LocalEnvs, check_result, keeps_state
-from ppo_mx.envs.make import env_name, layers, make_env
+from ppo_mx.envs.in_process import open_in_process
+from ppo_mx.envs.interface import EnvPlan, Envs
+from ppo_mx.envs.layers import all_layers, env_name, keeps_state, may_remember
+from ppo_mx.envs.make import make_env
+from ppo_mx.envs.player import check_result
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.seeds import Stream
 
 TRIAL_STEPS = 3
-# Their statistics would be missing from the saved policy, or from the scores.
-NORMALIZERS = {"NormalizeObservation": "--normalize-observations", "NormalizeReward": "--scale-rewards"}
-FORGETFUL_PACKAGES = ("gymnasium", "ale_py", "atari")
 
 
 @dataclass(frozen=True)
 class EnvDescription:
     name: str
     spaces: Spaces
-    classes: list[type]
-    """Of the env and its wrappers."""
+    vector_size: int | None
+    """None for a single env. A vector env was asked to hold 1, so any other size is the only one to be had."""
+    may_remember: bool
+    """Whether an episode may depend on those before it."""
     unknown_classes: list[str]
     """Those that may keep state between episodes which we cannot save."""
     env_state: list[Any]
+    data: dict[str, str]
+    """The digests of the files that it reads."""
 
 
-def probe_env(experiment: Experiment, is_new_run: bool = True) -> EnvDescription:
-    """A new run's experiment also learns which of the user's files it needs."""
-    config = experiment.config
-    with closing(make_env(experiment)) as env:
-        unsaved = [type(layer) for layer in layers(env) if not keeps_state(layer)]
-        normalizers = [kind for kind in unsaved if kind in (getattr(gym.wrappers, name) for name in NORMALIZERS)]
-        if normalizers and is_new_run:
-            name = normalizers[0].__name__
-            raise InputError(f"{name} keeps statistics that a run cannot save. Use {NORMALIZERS[name]} in its place.")
-        envs = LocalEnvs([env], config, EnvPlan(range(1), config.seed, Stream.WEIGHTS))
+def probe_env(
+    experiment: Experiment, spaces: Spaces | None = None, share_on_host: float | None = None, is_new_run: bool = True
+) -> EnvDescription:
+    """It must fit `spaces`. Given a share of the envs, a rollout must fit in memory.
+
+    A new run's experiment also learns which of the user's files it needs.
+    """
+    config, opened = experiment.config, dict[str, bool]()
+    is_stock = config.env_factory in (None, "atari:make_env") and ":" not in config.env and not config.env_wrappers
+    with nullcontext() if is_stock else data_files.watching(opened), closing(make_env(experiment)) as env:
+        size = env.num_envs if isinstance(env, VectorEnv) else None
+        plan = EnvPlan(range(size or 1), config.seed, Stream.WEIGHTS, spaces=spaces, is_new_run=is_new_run)
+        envs = open_in_process(experiment, plan, env)
+        if share_on_host:
+            envs.spaces.refuse_oversized_rollout(config, share_on_host)
         try:
             _take_first_steps(envs)
         except (InputError, RunError):
             raise
         except (TypeError, ValueError, AssertionError):
-            _explain_breach(env)
+            if isinstance(env, gym.Env):
+                _explain_breach(env)
             raise
-        classes, env_state = [type(layer) for layer in layers(env)], envs.state()[0]["env_state"]
+        layers, env_state = all_layers(env), envs.state()[0]["env_state"]
     if is_new_run:
-        experiment.gather_code(classes)
-    unknown = [
-        kind for kind in unsaved if kind in normalizers or kind.__module__.split(".")[0] not in FORGETFUL_PACKAGES
-    ]
-    return EnvDescription(env_name(env), envs.spaces, classes, [kind.__name__ for kind in unknown], env_state)
+        experiment.gather_code(map(type, layers))
+    data = experiment.code.data_digests(
+        opened, [value for value in config.env_kwargs.values() if isinstance(value, str)]
+    )
+    remembering = [layer for layer in layers if may_remember(layer)]
+    unknown = [type(layer).__name__ for layer in remembering if not keeps_state(layer)]
+    return EnvDescription(env_name(env), envs.spaces, size, bool(remembering), unknown, env_state, data)
 
 
-def _take_first_steps(envs: LocalEnvs) -> None:
-    observations, actions = envs.reset(), envs.spaces.actions
+def _take_first_steps(envs: Envs) -> None:
+    observations, spaces, count = envs.reset(), envs.spaces, len(envs.indices)
     for _ in range(TRIAL_STEPS):
-        if envs.spaces.find_fault(observations):
+        if spaces.find_fault(observations):
             return  # Training names that fault, with its env and step.
-        sample = np.zeros((1, actions.width), np.float32)
-        if MASKS in observations:
-            options = np.split(observations[MASKS][0], np.cumsum(actions.sizes)[:-1])
-            sample[0, : len(options)] = [legal.argmax() for legal in options]
-        observations = envs.step(sample, [0]).observations
+        samples = spaces.actions.first_legal(count * spaces.rows_per_env, observations.get(MASKS))
+        observations = envs.step(samples, range(count)).observations
 
 
 def _explain_breach(env: gym.Env[Any, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mx.arrays import Arrays
-from ppo_mx.envs.actions import ActionCodec
+from ppo_mx.envs.spaces import Spaces
 
 MAX_REPLAY_STEPS = 120_000  # above the longest Atari game
 DID_NOT_REPEAT = "the env did not repeat itself from the same seed and actions"
@@ -17,10 +17,11 @@ DID_NOT_REPEAT = "the env did not repeat itself from the same seed and actions"
 class Tape:
     """One env's episode so far, and its packed actions since the env was seeded."""
 
-    def __init__(self, codec: ActionCodec) -> None:
+    def __init__(self, spaces: Spaces) -> None:
         self.episode = -1
         self.score, self.length = 0.0, 0
-        self._actions = codec.pack(np.zeros((1, codec.width), np.float32))
+        packed = spaces.actions.pack(spaces.actions.first_legal(spaces.rows_per_env, None))
+        self._actions = packed[None] if spaces.agents else packed
         self.mark_seeded()
 
     def next_episode(self) -> None:

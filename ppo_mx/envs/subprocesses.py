@@ -19,12 +19,11 @@ import numpy as np
 
 from ppo_mx.arrays import Arrays, concatenate
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.envs.interface import EnvPlan, Restored, Steps
-from ppo_mx.envs.local import LocalEnvs
-from ppo_mx.envs.make import make_env
+from ppo_mx.envs.in_process import open_in_process
+from ppo_mx.envs.interface import EnvPlan, Restored, Steps, join_steps
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
-from ppo_mx.parallel.children import python_command, start_child
+from ppo_mx.parallel.children import STOP_SIGNALS, python_command, start_child
 from ppo_mx.parallel.ranks import split_evenly
 
 
@@ -86,28 +85,25 @@ class SubprocessEnvs:
         return [state for states in self._ask_all("state") for state in states]
 
     def step(self, samples: np.ndarray, active: Sequence[int]) -> Steps:
-        first_rows = {}
+        asked, rows = [], samples.reshape(len(active), self.spaces.rows_per_env, -1)
         for process in self._processes:
-            if rows := [row for row, position in enumerate(active) if position in process.positions]:
-                process.send("step", samples[rows], [active[row] - process.positions.start for row in rows])
-                first_rows[process] = rows[0]
-        observations, rewards, terminated, endings, infos = zip(
-            *(process.receive() for process in first_rows), strict=True
-        )
-        shifted = [
-            ending._replace(row=first + ending.row)
-            for first, ended in zip(first_rows.values(), endings, strict=True)
-            for ending in ended
+            if chosen := [index for index, position in enumerate(active) if position in process.positions]:
+                positions = [active[index] - process.positions.start for index in chosen]
+                process.send("step", np.concatenate(rows[chosen]), positions)
+                asked.append(process)
+        parts = [process.receive() for process in asked]
+        endings = [
+            ending._replace(env=process.positions[ending.env])
+            for process, part in zip(asked, parts, strict=True)
+            for ending in part.endings
         ]
-        return Steps(
-            concatenate(observations), np.concatenate(rewards), np.concatenate(terminated), shifted, list(chain(*infos))
-        )
+        return join_steps(parts)._replace(endings=endings)
 
     def restore(self, states: list[dict[str, Any]]) -> Restored:
         for process in self._processes:
             process.send("restore", [states[position] for position in process.positions])
-        observations, lengths, reasons = zip(*(process.receive() for process in self._processes), strict=True)
-        return Restored(concatenate(observations), list(chain(*lengths)), list(chain(*reasons)))
+        observations, times, reasons = zip(*(process.receive() for process in self._processes), strict=True)
+        return Restored(concatenate(observations), list(chain(*times)), list(chain(*reasons)))
 
     def close(self) -> None:
         for process in self._processes:
@@ -116,14 +112,15 @@ class SubprocessEnvs:
 
 def serve(descriptor: int) -> None:
     """A subprocess's life. It ends when its pipe closes."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler signals every process; the trainer saves first.
+    for number in STOP_SIGNALS:  # A scheduler signals every process, and the trainer saves first.
+        signal.signal(number, signal.SIG_IGN)
     connection = Connection(descriptor)
     with suppress(EOFError, ConnectionError):
         try:
             message, plan = connection.recv()
             with (
                 Experiment.from_parent(message) as experiment,
-                closing(LocalEnvs([make_env(experiment) for _ in plan.indices], experiment.config, plan)) as envs,
+                closing(open_in_process(experiment, plan)) as envs,
             ):
                 connection.send(envs.spaces)
                 while True:

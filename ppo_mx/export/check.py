@@ -12,18 +12,25 @@ from ppo_mx.arrays import MASKS, STATES, Arrays, take
 from ppo_mx.envs.actions import Reals
 from ppo_mx.envs.nesting import path_name
 from ppo_mx.errors import InputError
-from ppo_mx.export.model import box_of
+from ppo_mx.export.model import box_of, mask_inputs, named_inputs
 
 BATCH_SIZES, STEPS_WITH_MEMORY = (1, 5), 12
 
 
 def model_inputs(agent: Agent, inputs: Arrays) -> Arrays:
     """An agent's inputs as the exported model takes them."""
-    feeds = dict(inputs)
-    for name in agent.spaces.observations.shapes:
-        if box := box_of(agent.spaces.observations, name):
-            arranged = inputs[name].reshape(-1, *(box.space.shape[axis] for axis in box.axes))
-            feeds[name] = np.ascontiguousarray(arranged.transpose(0, *np.argsort(box.axes) + 1))
+    codec, feeds = agent.spaces.observations, {STATES: inputs[STATES]} if agent.has_memory else {}
+    for name in codec.shapes:
+        named = named_inputs(codec, name)
+        ends = np.cumsum([sum(leaf.shape[0] for leaf in leaves) for leaves in named.values()])
+        for (key, leaves), array in zip(named.items(), np.split(inputs[name], ends[:-1], axis=1), strict=True):
+            if box := box_of(codec, leaves):
+                array = array.reshape(-1, *(box.space.shape[axis] for axis in box.axes))
+                array = array.transpose(0, *np.argsort(box.axes).astype(int) + 1)
+            feeds[key] = np.ascontiguousarray(array)
+    if MASKS in inputs:
+        widths = mask_inputs(agent.spaces.actions)
+        feeds |= zip(widths, np.split(inputs[MASKS], np.cumsum(list(widths.values()))[:-1], axis=1), strict=True)
     return feeds
 
 
@@ -35,7 +42,8 @@ def _expected(agent: Agent, inputs: Arrays, rng: np.random.Generator) -> Arrays:
     for path, leaf in codec.leaves.items():
         if isinstance(leaf, Reals):  # A choice between near-equal logits may fall either way.
             expected[path_name(("actions", *path))] = leaf.decode(choice["squashed"][:, codec.columns[path]])
-    expected["values"] = agent.values(inputs, np.zeros(len(choice["values"]))) * agent.reward_scale
+    if not agent.config.central_critic:
+        expected["values"] = agent.values(inputs, np.zeros(len(choice["outputs"]))) * agent.reward_scale
     return expected | ({f"next_{STATES}": choice[STATES]} if agent.has_memory else {})
 
 

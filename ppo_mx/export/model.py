@@ -12,18 +12,33 @@ from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.normalization import OBSERVATION_LIMIT, PictureNormalizer
 from ppo_mx.algorithm.sampler import DETERMINISTIC
 from ppo_mx.arrays import MASKS, STATES
-from ppo_mx.envs.actions import Choices, Reals
-from ppo_mx.envs.nesting import is_nested, path_name
+from ppo_mx.envs.actions import ActionCodec, Choices, Reals
+from ppo_mx.envs.nesting import has_dict, is_nested, path_name
 from ppo_mx.envs.observations import Leaf, ObservationCodec
 from ppo_mx.errors import InputError
 from ppo_mx.export.builder import Builder
 from ppo_mx.export.network import add_network
 
 
-def box_of(codec: ObservationCodec, name: str) -> Leaf | None:
+def named_inputs(codec: ObservationCodec, name: str) -> dict[str, list[Leaf]]:
+    """The model's inputs behind one of the network's. A Dict's parts go by name, since their order means nothing."""
+    if codec.in_parts or not has_dict(codec.space):
+        return {name: codec.parts[name]}
+    return {path_name((name, *leaf.path)): [leaf] for leaf in codec.parts[name]}
+
+
+def box_of(codec: ObservationCodec, leaves: list[Leaf]) -> Leaf | None:
     """The Box that an input is, in the env's own shape. Any other input comes flattened."""
-    leaf, is_one_leaf = codec.parts[name][0], codec.in_parts or not is_nested(codec.space)
-    return leaf if is_one_leaf and isinstance(leaf.space, spaces.Box) else None
+    is_one_leaf = codec.in_parts or has_dict(codec.space) or not is_nested(codec.space)
+    return leaves[0] if is_one_leaf and isinstance(leaves[0].space, spaces.Box) else None
+
+
+def mask_inputs(codec: ActionCodec) -> dict[str, int]:
+    """Their names and widths."""
+    widths = {
+        path_name((MASKS, *path)): sum(leaf.sizes) for path, leaf in codec.leaves.items() if isinstance(leaf, Choices)
+    }
+    return widths if has_dict(codec.space) and len(widths) > 1 else {MASKS: sum(codec.sizes)}
 
 
 def to_onnx(agent: Agent) -> onnx.ModelProto:
@@ -34,12 +49,14 @@ def to_onnx(agent: Agent) -> onnx.ModelProto:
     inputs = {name: _add_observation(builder, agent, name) for name in codec.shapes}
     if agent.has_memory:
         inputs[STATES] = builder.input(STATES, np.float32, agent.model.input_shapes[STATES])
-    results = add_network(builder, agent.model, inputs, ["outputs", "values"] + [STATES] * agent.has_memory)
+    names = ["outputs"] + ["values"] * (not agent.config.central_critic) + [STATES] * agent.has_memory
+    results = add_network(builder, agent.model, inputs, names)
     _add_actions(builder, agent, results["outputs"])
-    values = results["values"]
+    values = results.get("values")
     if agent.baseline:
         values = _add_baseline(builder, agent.baseline, builder.apply("Concat", *map(inputs.get, codec.shapes), axis=1))
-    builder.output("values", builder.apply("Mul", values, np.float32(agent.reward_scale)), np.float32, ())
+    if values:
+        builder.output("values", builder.apply("Mul", values, np.float32(agent.reward_scale)), np.float32, ())
     if agent.has_memory:
         builder.output(f"next_{STATES}", results[STATES], np.float32, agent.model.input_shapes[STATES])
     model = builder.model()
@@ -50,11 +67,14 @@ def to_onnx(agent: Agent) -> onnx.ModelProto:
 
 def _add_observation(builder: Builder, agent: Agent, name: str) -> str:
     codec, normalizer = agent.spaces.observations, agent.normalizers.get(name)
-    box, shape = box_of(codec, name), codec.shapes[name]
-    tensor = builder.cast(builder.input(name, codec.dtypes[name], box.space.shape if box else shape), np.float32)
-    if box and box.axes != tuple(sorted(box.axes)):
-        tensor = builder.apply("Transpose", tensor, perm=[0, *(axis + 1 for axis in box.axes)])
-    tensor = builder.apply("Reshape", tensor, [0, *shape])
+    tensors = []
+    for key, leaves in named_inputs(codec, name).items():
+        box, shape = box_of(codec, leaves), (sum(leaf.shape[0] for leaf in leaves), *leaves[0].shape[1:])
+        tensor = builder.cast(builder.input(key, codec.dtypes[name], box.space.shape if box else shape), np.float32)
+        if box and box.axes != tuple(sorted(box.axes)):
+            tensor = builder.apply("Transpose", tensor, perm=[0, *(axis + 1 for axis in box.axes)])
+        tensors.append(builder.apply("Reshape", tensor, [0, *shape]))
+    tensor = builder.apply("Concat", *tensors, axis=1)
     if isinstance(normalizer, PictureNormalizer) and codec.dtypes[name] == np.uint8:
         levels = builder.apply("Mul", builder.apply("Sub", tensor, normalizer.offset), normalizer.gain)
         return builder.apply("Round", builder.apply("Clip", levels, np.float32(-128), np.float32(127)))
@@ -81,7 +101,8 @@ def _add_actions(builder: Builder, agent: Agent, outputs: str) -> None:
     if count:
         logits = builder.columns(outputs, 0, count)
         if agent.config.action_masks:
-            logits = builder.apply("Where", builder.input(MASKS, bool, (count,)), logits, np.float32(ILLEGAL_LOGIT))
+            masks = [builder.input(name, bool, (width,)) for name, width in mask_inputs(codec).items()]
+            logits = builder.apply("Where", builder.apply("Concat", *masks, axis=1), logits, np.float32(ILLEGAL_LOGIT))
         choices = (builder.apply("ArgMax", builder.columns(logits, *span), axis=1) for span in distribution.spans)
         samples += [builder.cast(choice, np.float32) for choice in choices]
         tables["logits"] = logits, count

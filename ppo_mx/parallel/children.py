@@ -1,12 +1,15 @@
 """Starting processes that cannot outlive this one."""
 
 import os
+import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+"""Each saves a run and stops it. SIGUSR1 is the usual warning of a scheduler."""
 # MPICH would take these for its own launcher's, and abort or believe itself alone.
 LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "OMPI_")
 # prctl(PR_SET_PDEATHSIG, SIGKILL) holds across exec, and reaches a process that hangs.
@@ -32,7 +35,15 @@ def child_environment() -> dict[str, str]:
     return {**kept, "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
 
 
-def start_child(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+def start_child(
+    command: Sequence[str], variables: Mapping[str, str] | None = None, **options: Any
+) -> subprocess.Popen[bytes]:
     """In a session of its own, so that Ctrl-C reaches only us, and we decide what follows."""
     tied = tied_to_parent(command, os.getpid())
-    return subprocess.Popen(tied, env=child_environment(), stdin=subprocess.DEVNULL, start_new_session=True, **options)
+    return subprocess.Popen(
+        tied,
+        env=child_environment() | dict(variables or {}),
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        **options,
+    )

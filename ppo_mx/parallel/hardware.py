@@ -53,6 +53,12 @@ def share_of_cores(index: int, sharers: int) -> list[int]:
     return np.array_split(cores, sharers)[index].tolist() or [cores[index % len(cores)]]
 
 
+def visible_gpus() -> list[str]:
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+
+
 def thread_budget(cores: int | None = None) -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
     return max(1, int(chosen)) if chosen.isdecimal() else cores or core_count()
@@ -86,3 +92,6 @@ def prepare_mxnet_import() -> None:
     # MXNet would otherwise cap itself at half of the cores.
     os.environ.setdefault("MXNET_OMP_MAX_THREADS", str(core_count()))
     os.environ.setdefault("MXNET_SUBGRAPH_VERBOSE", "0")  # It would print a line for every graph.
+    # cuDNN would otherwise pick its algorithms by timing them, and a resume would round differently.
+    os.environ.setdefault("MXNET_CUDNN_AUTOTUNE_DEFAULT", "0")
+    os.environ.setdefault("MXNET_ENFORCE_DETERMINISM", "1")

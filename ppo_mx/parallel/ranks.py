@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 
 from ppo_mx.errors import Diverged, InputError, RunError
+from ppo_mx.extras import require_extra
 from ppo_mx.parallel.hardware import core_count, share_of_cores
 
 T = TypeVar("T")
@@ -121,8 +122,8 @@ class Ranks:
     def concatenate(self, items: list[T]) -> list[T]:
         return [item for part in self.gather(items) for item in part]
 
-    def count_on_this_host(self) -> int:
-        return self.gather(socket.gethostname()).count(socket.gethostname())
+    def on_this_host(self) -> list[int]:
+        return [rank for rank, host in enumerate(self.gather(socket.gethostname())) if host == socket.gethostname()]
 
     @contextmanager
     def own_cores(self) -> Iterator[int]:
@@ -170,8 +171,10 @@ class Ranks:
 
     def _meet(self, outcome: BaseException | tuple[str, str]) -> None:
         outcomes = self.gather(outcome)
-        for fault in (each for each in outcomes if isinstance(each, BaseException)):
-            raise self.shared(fault)
+        for rank, fault in enumerate(outcomes):
+            if isinstance(fault, BaseException):
+                is_the_hosts = rank and isinstance(fault, InputError)
+                raise self.shared(InputError(f"On worker {rank}: {fault}") if is_the_hosts else fault)
         if len(set(outcomes)) > 1:
             calls = list(dict.fromkeys(each[0] for each in outcomes if isinstance(each, tuple)))
             found = f"gave {calls[0]} different arguments" if len(calls) == 1 else f"came to {' and to '.join(calls)}"
@@ -196,6 +199,14 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+def job_ranks() -> Ranks:
+    """Under mpiexec, all its ranks. Join them before anything can fail, or the others would wait for ever."""
+    if launched_ranks() < 2:
+        return ALONE
+    require_extra("mpi", "Training under mpiexec")
+    return Ranks.of_mpi_job()
 
 
 def split_evenly(total: int, parts: int) -> list[range]:

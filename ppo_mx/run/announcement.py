@@ -8,7 +8,6 @@ from ppo_mx.algorithm.agent import Agent
 from ppo_mx.arrays import OBSERVATIONS
 from ppo_mx.config import references
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.config.schedules import value_at
 from ppo_mx.envs.probe import EnvDescription
 from ppo_mx.messages import say
 from ppo_mx.run_folder.folder import RunFolder
@@ -35,7 +34,9 @@ def describe_network(agent: Agent) -> str:
     return f"{kind} on {'; '.join(map(described, codec.shapes))}"
 
 
-def doubts_about_exactness(folder: RunFolder, start: Mapping[str, Any], env: EnvDescription) -> list[str]:
+def doubts_about_exactness(
+    folder: RunFolder, start: Mapping[str, Any], env: EnvDescription, unsaved_state: list[str]
+) -> list[str]:
     """Why a resumed run may differ from one left alone."""
     doubts = [
         f"Fresh episodes begin, since {reason}. All else goes on from the checkpoint."
@@ -46,7 +47,15 @@ def doubts_about_exactness(folder: RunFolder, start: Mapping[str, Any], env: Env
             f"The resume is exact only if {' and '.join(env.unknown_classes)} can forget each episode at its end. "
             "A class with state_dict() and load_state_dict(state) has its state saved."
         )
+    doubts += [
+        f"The resume may not be exact: {name} changed a variable that checkpoints cannot save. Keep it in `state`."
+        for name in unsaved_state
+    ]
     for last in folder.starts()[-1:]:
+        if files := [
+            name for name, digest in start["data"].items() if last.get("data", {}).get(name, digest) != digest
+        ]:
+            doubts.append(f"{' and '.join(files)} has changed, so the run goes on with other data.")
         changed = [name for name in AFFECT_ROUNDING if last.get(name) != start[name]]
         if changed := changed + ["CPU"] * (start["hardware"]["cpu"] not in str(last.get("hardware"))):
             doubts.append(f"With other {' and '.join(changed)}, the run goes on but not bit for bit.")
@@ -64,8 +73,6 @@ def announce(experiment: Experiment, folder: RunFolder, start: Mapping[str, Any]
         say(doubt)
     if start["changed_settings"]:
         say(f"From here on, the run has {'; '.join(start['changed_settings'])}.")
-    if start["step"] and value_at(config.learning_rate, start["step"], config.total_steps) == 0:
-        say("The learning rate has fallen to 0, so nothing more is learned. Edit learning_rate in config.json.")
 
 
 def warn_of_unsaved_code(experiment: Experiment) -> None:

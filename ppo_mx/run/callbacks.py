@@ -27,7 +27,7 @@ class Iteration:
         """As `ppo_mx.evaluate` gives it, if one was due after this iteration."""
 
     def log(self, name: str, value: float) -> None:
-        """Add a number to this iteration's metrics. It is written if the iteration is logged."""
+        """Add a number to this iteration's metrics. The next row of metrics.csv has its latest value."""
         if not re.fullmatch(COLUMN_NAME, name) or name in self._built_in:
             raise InputError(f"A metric cannot be named {name!r}. Use a new name, of letters, digits and _ . / -")
         self._metrics[name] = float(value)

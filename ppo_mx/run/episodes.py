@@ -9,15 +9,21 @@ from typing import Any
 import numpy as np
 
 from ppo_mx.algorithm.transitions import Transitions
+from ppo_mx.analysis.runs import FEWEST_EPISODES_FOR_TARGET
+from ppo_mx.messages import say
 from ppo_mx.parallel.ranks import Ranks
 
 WINDOW = 100
-FEWEST_EPISODES_FOR_TARGET = 10
 
 
-def mean_of_known(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
+def mean_of_all(values: Iterable[float | None]) -> float | None:
+    """None if any is missing: a key that is set only on success would otherwise have a mean of 1."""
+    known: list[Any] = list(values)
+    return fmean(known) if known and None not in known else None
+
+
+def note_missing_info(key: str) -> None:
+    say(f"An episode ended with no number in info[{key!r}], so {key}_mean is left empty. Set it in every episode.")
 
 
 class EpisodeLog:
@@ -44,9 +50,9 @@ class EpisodeLog:
     def metrics(self) -> dict[str, float | None]:
         return {
             "episodes": self._episodes,
-            "return_mean": mean_of_known(self._returns),
-            "length_mean": mean_of_known(self._lengths),
-            **{f"{key}_mean": mean_of_known(values) for key, values in self._infos.items()},
+            "return_mean": mean_of_all(self._returns),
+            "length_mean": mean_of_all(self._lengths),
+            **{f"{key}_mean": mean_of_all(values) for key, values in self._infos.items()},
         }
 
     def has_reached(self, target_return: float | None) -> bool:

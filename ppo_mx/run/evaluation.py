@@ -2,24 +2,27 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ppo_mx import seeds
+from ppo_mx.algorithm.actors import Actors, EnvFault
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.arrays import STATES, Arrays, take
 from ppo_mx.config.experiment import Experiment
+from ppo_mx.envs.in_process import open_in_process
 from ppo_mx.envs.interface import Ending, EnvPlan, Envs
 from ppo_mx.envs.native import NativeEnvs
 from ppo_mx.envs.open import evaluates_natively, open_envs
+from ppo_mx.envs.probe import EnvDescription
 from ppo_mx.errors import RunError
 from ppo_mx.parallel.ranks import ALONE, Ranks, split_evenly
-from ppo_mx.run.episodes import mean_of_known
+from ppo_mx.run.episodes import mean_of_all
 from ppo_mx.run.progress import EvaluationProgress
 
 MAX_ENVS = 10
@@ -37,7 +40,7 @@ class Evaluation:
 
     def summary(self) -> dict[str, Any]:
         returns, count = [ending.score for ending in self.endings], len(self.endings)
-        infos = {key: mean_of_known(ending.info[key] for ending in self.endings) for key in self.endings[0].info}
+        infos = {key: mean_of_all(ending.info[key] for ending in self.endings) for key in self.endings[0].info}
         return {
             "mean_return": self.mean_return,
             "standard_error": float(np.std(returns, ddof=1) / math.sqrt(count)) if count > 1 else None,
@@ -58,49 +61,35 @@ def describe_score(summary: dict[str, Any]) -> str:
     return f"mean return {summary['mean_return']:.2f}{spread} over {summary['episodes']} episodes{capped}"
 
 
-class _Group:
+class Group:
     """Envs that share each call of the network. Each plays its quota, so short episodes are not favoured."""
 
     def __init__(self, agent: Agent, envs: Envs, quotas: Sequence[int], rng: np.random.Generator) -> None:
         self.envs, self._agent, self._quotas, self._rng = envs, agent, quotas, rng
-        self.active = list(range(len(quotas)))
+        self.active = [env for env, quota in enumerate(quotas) if quota]
         self.played: list[list[Ending]] = [[] for _ in quotas]
         self.steps = self.episodes_ended = 0
-        self._inputs = agent.blank_inputs(len(quotas))
+        self._actors = Actors(agent, envs)
 
     def reset(self) -> None:
-        self._see(self.envs.reset())
+        self._actors.see(self.envs.reset())
+        self._actors.check(self._actors.inputs)
 
-    def choose(self, greedy: bool) -> np.ndarray:
-        choice = self._agent.act(take(self._inputs, self.active), self._rng, greedy=greedy)
-        if STATES in choice:
-            self._inputs[STATES][self.active] = choice[STATES]
-        return choice["squashed"]
+    def choose(self, greedy: bool) -> Arrays:
+        return self._agent.act(take(self._actors.inputs, self._actors.rows_of(self.active)), self._rng, greedy=greedy)
 
-    def step(self, samples: np.ndarray) -> None:
-        steps = self.envs.step(samples, self.active)
-        if not np.isfinite(steps.rewards).all():
-            raise self._fault(int(np.isfinite(steps.rewards).argmin()), "a NaN or infinite reward")
-        self._see(steps.observations)
+    def step(self, choice: Arrays) -> None:
+        steps = self._actors.step(
+            choice["squashed"], choice.get(STATES), self.active, self._actors.rows_of(self.active)
+        )
         self.steps += len(self.active)
         self.episodes_ended += len(steps.endings)
         for ending in steps.endings:
-            self.played[self.active[ending.row]].append(ending._replace(observation={}))
-            if STATES in self._inputs:
-                self._inputs[STATES][self.active[ending.row]] = 0
+            self.played[ending.env].append(ending)
         self.active = [env for env in self.active if len(self.played[env]) < self._quotas[env]]
 
-    def _see(self, observations: Arrays) -> None:
-        if fault := self.envs.spaces.find_fault(observations):
-            raise self._fault(*fault)
-        for name, array in observations.items():
-            self._inputs[name][self.active] = array
 
-    def _fault(self, row: int, what: str) -> RunError:
-        return RunError(f"Evaluation env {self.envs.indices[self.active[row]]} gave {what}.")
-
-
-def _play_side_by_side(groups: Sequence[_Group], choose: Callable[[_Group], np.ndarray]) -> None:
+def _play_side_by_side(groups: Sequence[Group], choose: Callable[[Group], Arrays]) -> None:
     """The network stays in this thread. Native envs step without the GIL."""
     with ThreadPoolExecutor(len(groups)) as pool:
         pending = deque((group, pool.submit(group.reset)) for group in groups)
@@ -114,32 +103,44 @@ def _play_side_by_side(groups: Sequence[_Group], choose: Callable[[_Group], np.n
 def evaluate(
     agent: Agent,
     experiment: Experiment,
+    env: EnvDescription,
     stream: seeds.Stream,
     env_state: Sequence[Any] = (),
     ranks: Ranks = ALONE,
     before_step: Callable[[], None] = lambda: None,
     progress: EvaluationProgress | None = None,
 ) -> Evaluation:
-    """By the experiment's `seed` and `eval_*` settings."""
-    config, is_native = experiment.config, evaluates_natively(experiment.config)
-    count = min(config.eval_episodes, MAX_NATIVE_ENVS if is_native else MAX_ENVS)
-    quotas = [len(part) for part in split_evenly(config.eval_episodes, count)]
-    parts = split_evenly(count, NATIVE_GROUPS if is_native else ranks.count)
-    groups: list[_Group] = []
+    """By the experiment's `seed` and `eval_*` settings. An env that may remember plays every episode itself."""
+    config, is_native = experiment.config, evaluates_natively(experiment.config) and not env.may_remember
+    players = 1 if env.may_remember else min(config.eval_episodes, MAX_NATIVE_ENVS if is_native else MAX_ENVS)
+    parts = split_evenly(players, NATIVE_GROUPS if is_native else ranks.count)
+    if (env.vector_size or 1) > 1:
+        players, parts = min(players, env.vector_size or 1), [range(env.vector_size or 1)]
+    quotas = [len(part) for part in split_evenly(config.eval_episodes, players)]
+    groups: list[Group] = []
 
-    def choose(group: _Group) -> np.ndarray:
+    def choose(group: Group) -> Arrays:
         before_step()
         if progress:
             progress.show(sum(each.episodes_ended for each in groups), sum(each.steps for each in groups))
         return group.choose(config.eval_deterministic)
 
-    with ranks.together(), ExitStack() as cleanup:
+    with ranks.together(), naming_evaluation_faults(), ExitStack() as cleanup:
         for number in (number for number in ranks.share(len(parts)) if parts[number]):
-            plan = EnvPlan(parts[number], config.seed, stream, config.eval_max_steps, len(parts[number]), env_state)
-            envs = cleanup.enter_context(closing(open_envs(experiment, plan)))
-            agent.spaces.check_same(envs.spaces)
-            rng = seeds.generator(config.seed, stream, number)
-            groups.append(_Group(agent, envs, [quotas[index] for index in plan.indices], rng))
+            plan = EnvPlan(
+                parts[number],
+                config.seed,
+                stream,
+                config.eval_max_steps,
+                threads=len(parts[number]) if is_native else 1,
+                spaces=agent.spaces,
+                env_state=env_state,
+                prefers_vector=is_native or bool(env.vector_size),
+                episodes_in_a_row=config.eval_episodes if env.may_remember else None,
+            )
+            envs = cleanup.enter_context(closing((open_in_process if env.vector_size else open_envs)(experiment, plan)))
+            own_quotas = [quotas[index] if index < players else 0 for index in plan.indices]
+            groups.append(Group(agent, envs, own_quotas, seeds.generator(config.seed, stream, number)))
         if len(groups) > 1 and isinstance(groups[0].envs, NativeEnvs):
             _play_side_by_side(groups, choose)
         else:
@@ -148,3 +149,11 @@ def evaluate(
                 while group.active:
                     group.step(choose(group))
     return Evaluation(ranks.concatenate([ending for group in groups for played in group.played for ending in played]))
+
+
+@contextmanager
+def naming_evaluation_faults() -> Iterator[None]:
+    try:
+        yield
+    except EnvFault as fault:
+        raise RunError(f"{fault} in an evaluation.") from None

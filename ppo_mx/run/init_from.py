@@ -1,30 +1,35 @@
 """Starting a run from the weights of another."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.config.changes import SHAPES_THE_ACTIONS, refuse_changes
-from ppo_mx.config.experiment import with_defaults
+from ppo_mx.config.experiment import Experiment, base_config, with_defaults
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError
 from ppo_mx.messages import say
 from ppo_mx.run.saved import read_policy
+from ppo_mx.run_folder import archive
 
 
-def start_from(source: str, agent: Agent, settings: Mapping[str, Any]) -> None:
-    """Take another run's weights and statistics. What only the new agent has stays as it was drawn."""
-    policy, _, _ = read_policy(source, "latest")
-    refuse_changes(
-        SHAPES_THE_ACTIONS, with_defaults(policy["config"]), with_defaults(settings), "With init_from, the new run"
-    )
-    theirs, ours = Spaces.from_state(policy["spaces"], agent.config), agent.spaces
-    if (theirs.observations.shapes, theirs.actions.sizes) != (ours.observations.shapes, ours.actions.sizes):
-        raise InputError(
-            f"init_from {source} has the spaces {theirs.observations.space} and {theirs.actions.space}, "
-            f"but the new run has {ours.observations.space} and {ours.actions.space}."
-        )
-    state = agent.state()
-    agent.restore(state | policy | {"weights": state["weights"] | policy["weights"]})
-    if fresh := [name for name in state["weights"] if name not in policy["weights"]]:
-        say(f"{source} has no {', '.join(fresh)}. Those weights are new.")
+class Source:
+    def __init__(self, experiment: Experiment, spaces: Spaces) -> None:
+        self._name = experiment.config.init_from or ""
+        self._policy, _, file, _ = read_policy(self._name, "latest")
+        self.checksum = archive.stated_checksum(file)
+        trained, now = with_defaults(self._policy["config"]), with_defaults(experiment.to_data())
+        refuse_changes(SHAPES_THE_ACTIONS, trained, now, "With init_from, the new run")
+        theirs = Spaces.from_state(self._policy["spaces"], base_config(trained))
+        if (arranged := spaces.arranged_like(theirs, experiment.config)) is None:
+            raise InputError(
+                f"init_from {self._name} has the spaces {theirs.observations.space} and {theirs.actions.space}, "
+                f"but the new run has {spaces.observations.space} and {spaces.actions.space}. The parts' names, "
+                "shapes and layouts must agree, and so must the actions' bounds."
+            )
+        self.spaces = arranged
+        """The new run's, in the order that the weights expect."""
+
+    def copy_to(self, agent: Agent) -> None:
+        """What only the new agent has stays as it was drawn."""
+        state, policy = agent.state(), self._policy
+        agent.restore(state | policy | {"weights": state["weights"] | policy["weights"]})
+        if fresh := [name for name in state["weights"] if name not in policy["weights"]]:
+            say(f"{self._name} has no {', '.join(fresh)}. Those weights are new.")

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP, held back until training can stop cleanly."""
+"""Ctrl-C, SIGTERM, SIGHUP and SIGUSR1, held back until training can stop cleanly."""
 
 import signal
 import threading
@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ppo_mx.parallel.children import STOP_SIGNALS
+
 PATIENCE_SECONDS = 5.0
 
 
 @contextmanager
 def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
     in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = [signal.SIGINT, signal.SIGTERM] if in_main_thread else []
-    if in_main_thread and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        numbers.append(signal.SIGHUP)
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in STOP_SIGNALS if in_main_thread and not (under_nohup and number == signal.SIGHUP)]
     previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield

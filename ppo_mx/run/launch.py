@@ -18,23 +18,22 @@ import psutil
 from ppo_mx.config import Config
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.envs.probe import probe_env
-from ppo_mx.errors import InputError, RunError, exit_status
+from ppo_mx.errors import InputError, LateInputError, RunError, WriteError, exit_status
 from ppo_mx.extras import install_hint, missing_modules, require_extra
-from ppo_mx.parallel.children import python_command, start_child, tied_to_parent
+from ppo_mx.parallel.children import STOP_SIGNALS, python_command, start_child, tied_to_parent
 from ppo_mx.parallel.hardware import core_count
-from ppo_mx.parallel.ranks import ALONE, LOCAL_LAUNCHER, Ranks, launched_ranks
+from ppo_mx.parallel.ranks import ALONE, LOCAL_LAUNCHER, Ranks, job_ranks, launched_ranks
 from ppo_mx.run.callbacks import Callback
 from ppo_mx.run.interrupts import handling_signals
 from ppo_mx.run.job import Job
 from ppo_mx.run_folder.folder import RunFolder
 
-FAULTS = {exit_status(kind()): kind for kind in (InputError, RunError, KeyboardInterrupt)}
+FAULTS = {kind.__name__: kind for kind in (WriteError, LateInputError, InputError, RunError, KeyboardInterrupt)}
 
 
 def launch(job: Job, callbacks: Sequence[Callback]) -> Path:
     if launched_ranks() > 1:
-        require_extra("mpi", "Training under mpiexec")
-        return _run_as_rank(job, Ranks.of_mpi_job(), callbacks)
+        return _run_as_rank(job, job_ranks(), callbacks)
     config = job.experiment.config
     workers = 1 if launched_ranks() else config.workers or (1 if callbacks else _affordable_workers(config))
     if workers == 1:
@@ -90,9 +89,9 @@ def _start_workers(job: Job, workers: int) -> None:
         interrupted = _supervise([launcher, "-n", str(workers), *worker])
         outcome = Path(mailbox, "outcome.json")
         if outcome.exists():
-            status, text = json.loads(outcome.read_text())
-            if status:
-                raise FAULTS[status](text)
+            kind, text = json.loads(outcome.read_text())
+            if kind:
+                raise FAULTS[kind](text)
             return
     advice = f" To go on from the last checkpoint: {job.folder.resume_command}" if job.folder.holds_run else ""
     raise KeyboardInterrupt(f"Interrupted.{advice}") if interrupted else RunError(f"A worker died.{advice}")
@@ -101,16 +100,23 @@ def _start_workers(job: Job, workers: int) -> None:
 def _supervise(command: list[str]) -> bool:
     """Run the launcher, and return whether a signal came.
 
-    Signals go straight to the ranks, as the launcher would kill them before they had saved.
+    The launcher would kill the ranks before they had saved. So it is deaf to signals, which go straight to them.
     """
     interrupted = False
-    with start_child(command) as mpi:
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # A child inherits it.
+    try:
+        mpi = start_child(command)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with mpi:
 
         def forward(number: int, frame: Any) -> None:
             nonlocal interrupted
             interrupted = True
             with suppress(psutil.Error):
-                for process in psutil.Process(mpi.pid).children() or [mpi]:
+                if not (ranks := psutil.Process(mpi.pid).children()):
+                    mpi.kill()
+                for process in ranks:
                     process.terminate()
 
         with handling_signals(forward):
@@ -121,12 +127,13 @@ def _supervise(command: list[str]) -> bool:
 def serve(mailbox: str) -> None:
     """The life of a worker that `_start_workers` began."""
     folder, details = json.loads(Path(mailbox, "job.json").read_text())
-    ranks, outcome = Ranks.of_mpi_job(), (0, "")
+    ranks, outcome = Ranks.of_mpi_job(), ("", "")
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
         with Experiment.from_parent(Path(mailbox, "experiment").read_bytes()) as experiment:
             _run_as_rank(Job(experiment, RunFolder(folder), **details), ranks, ())
     except (InputError, RunError, KeyboardInterrupt) as fault:
-        outcome = (exit_status(fault), str(fault))
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        outcome = next(name for name, kind in FAULTS.items() if isinstance(fault, kind)), str(fault)
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     if ranks.is_leader:
         Path(mailbox, "outcome.json").write_text(json.dumps(outcome))

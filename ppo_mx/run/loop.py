@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from ppo_mx.errors import InputError, RunError
+from ppo_mx.config import references
+from ppo_mx.envs.probe import EnvDescription
+from ppo_mx.errors import InputError, LateInputError, RunError, WriteError
 from ppo_mx.messages import say
 from ppo_mx.parallel.ranks import Ranks
 from ppo_mx.policy import Policy
@@ -29,10 +31,13 @@ def crossed(interval: int, before: int, after: int) -> bool:
 class Loop:
     trainer: Trainer
     job: Job
+    env: EnvDescription
     open_recorder: Callable[[], Recorder]
     ranks: Ranks
     interrupts: Interrupts
     callbacks: Sequence[Callback]
+    passed_callbacks: Sequence[Callback]
+    """Those of a call, which are no part of the run's code."""
     earlier_seconds: float
     _began: float = field(default_factory=perf_counter)
 
@@ -74,7 +79,7 @@ class Loop:
         last = step >= config.total_steps or log.has_reached(config.target_return)
         is_due = config.eval_interval and (last or crossed(config.eval_interval, before, step))
         evaluation = self._evaluate() if is_due else None
-        if self._call_back(metrics, evaluation):
+        if self._call_back(metrics, evaluation, last):
             last, evaluation = True, self._evaluate() if config.eval_interval and not is_due else evaluation
 
         is_best = False
@@ -97,18 +102,23 @@ class Loop:
     def _evaluate(self) -> Evaluation:
         env_state = self.ranks.gather(self.trainer.ppo.collector.envs.state()[0].get("env_state", []))[0]
         stream = Stream.PERIODIC_EVALUATION
-        return evaluate(self.trainer.agent, self.experiment, stream, env_state, self.ranks, self.interrupts.check)
+        return evaluate(
+            self.trainer.agent, self.experiment, self.env, stream, env_state, self.ranks, self.interrupts.check
+        )
 
-    def _call_back(self, metrics: dict[str, Any], evaluation: Evaluation | None) -> bool:
+    def _call_back(self, metrics: dict[str, Any], evaluation: Evaluation | None, is_last: bool) -> bool:
         """Return whether a callback asked to stop."""
         stop_requested = False
         with self.ranks.together():
-            if self.callbacks and self.ranks.is_leader:
+            if (self.callbacks or self.passed_callbacks) and self.ranks.is_leader:
                 policy = Policy(self.trainer.agent, metrics["step"])
                 iteration = Iteration(metrics, policy, evaluation.details() if evaluation else None)
-                for callback in self.callbacks:
+                for callback in (*self.callbacks, *self.passed_callbacks):
                     callback(iteration)
-                stop_requested = iteration._stop_requested
+                    if iteration._stop_requested and not (stop_requested or is_last):
+                        names = [] if callback in self.callbacks else [references.display_name(callback)]
+                        self.job.folder.record_stop(metrics["step"], names)
+                    stop_requested = iteration._stop_requested
         return any(self.ranks.gather(stop_requested))
 
     def _take_snapshot(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -128,7 +138,7 @@ class Loop:
     def _save_snapshot(self) -> None:
         policy, training = self._snapshot
         with self.interrupts.shield():
-            parts = self.ranks.gather_on_leader(training)
+            parts = self.ranks.gather_on_leader(training | {"unsaved_state": self.trainer.unsaved_state()})
             with self.ranks.together():
                 if self.recorder:
                     self.recorder.add_checkpoint(policy["step"], {POLICY: policy, TRAINING: whole_state(parts)})
@@ -139,7 +149,7 @@ class Loop:
             self._save_snapshot()
             outcome = f"Step {step:,} is saved."
         except (InputError, RunError) as failed_save:
-            repeated = str(fault) == str(failed_save) or str(fault).startswith("Cannot write")
+            repeated = str(fault) == str(failed_save) or isinstance(fault, WriteError)
             outcome = ("" if repeated else f"{failed_save} ") + "The earlier checkpoints are whole."
         advice = f"{outcome} To go on: {self.job.folder.resume_command}"
         if isinstance(fault, SystemExit):
@@ -147,4 +157,5 @@ class Loop:
         if not isinstance(fault, KeyboardInterrupt | RunError | InputError):
             say(advice)
             raise fault
-        raise self.ranks.shared(type(fault)(f"{str(fault) or 'Interrupted.'}\n{advice}")) from None
+        kind = LateInputError if isinstance(fault, InputError) else type(fault)
+        raise self.ranks.shared(kind(f"{str(fault) or 'Interrupted.'}\n{advice}")) from None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ppo_mx.config.experiment import Experiment
+from ppo_mx.run.episodes import note_missing_info
 from ppo_mx.run.evaluation import Evaluation, describe_score
 from ppo_mx.run.progress import ProgressReport
 from ppo_mx.run_folder.folder import RunFolder
@@ -17,13 +18,13 @@ class Recorder:
         config = experiment.config
         self._folder, self._experiment = folder, experiment
         self._saved_modules = len(experiment.code.files)
-        self._keep_checkpoints = config.keep_checkpoints
+        self._keep_checkpoints, self._complete_keys = config.keep_checkpoints, list(config.info_keys)
         for table in folder.tables:
             table.rewind(step)
         folder.checkpoints.set_aside_after(step)
         scores = [score for score in folder.evaluated_steps().values() if score is not None]
         self._best_return = max(scores, default=-math.inf)
-        self._events = None
+        self._events, self._row = None, dict[str, float | None]()
         if config.tensorboard:
             from ppo_mx.run_folder.events import EventLog
 
@@ -32,10 +33,15 @@ class Recorder:
 
     def add_iteration(self, metrics: Row, episodes: Sequence[Row], logged: bool) -> None:
         self._folder.episodes.append(episodes)
+        for key in [key for key in self._complete_keys if any(episode[key] is None for episode in episodes)]:
+            self._complete_keys.remove(key)
+            note_missing_info(key)
+        self._row |= metrics  # A number that only some iterations give waits for the next row.
         if logged:
-            self._folder.metrics.append([metrics])
+            self._folder.metrics.append([self._row])
             if self._events:
-                self._events.add("train", metrics)
+                self._events.add("train", self._row)
+            self._row = {}
         self._progress.show(metrics, logged)
 
     def add_evaluation(self, step: int, wall_seconds: float, evaluation: Evaluation) -> bool:

@@ -2,51 +2,63 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ppo_mx import seeds
 from ppo_mx.algorithm.agent import Agent
+from ppo_mx.analysis.runs import Run
 from ppo_mx.config import Config, references
 from ppo_mx.config.changes import compare_with_training
-from ppo_mx.config.experiment import Experiment, base_config, saved_code, with_defaults
+from ppo_mx.config.experiment import CODE_KEYS, Experiment, base_config, saved_code, with_defaults
 from ppo_mx.config.kinds import DISTRIBUTIONS
+from ppo_mx.config.user_code import CHECKOUT
 from ppo_mx.envs.open import evaluates_natively
+from ppo_mx.envs.probe import probe_env
 from ppo_mx.envs.spaces import Spaces
+from ppo_mx.errors import WriteError
 from ppo_mx.messages import say
 from ppo_mx.parallel.hardware import limited_threads
 from ppo_mx.run.announcement import announce_code
+from ppo_mx.run.episodes import note_missing_info
 from ppo_mx.run.evaluation import evaluate
 from ppo_mx.run.progress import EvaluationProgress
 from ppo_mx.run.resources import choose_threads
 from ppo_mx.run_folder import archive
 from ppo_mx.run_folder.folder import CONFIG, MODULES, PathLike, RunFolder
+from ppo_mx.run_folder.score_files import TASK, record_score
 
 
-def read_policy(source: PathLike, checkpoint: str) -> tuple[dict[str, Any], dict[str, Any], Path]:
-    """The policy, the run's settings as they stand, and the folder of its modules."""
+class PolicySource(NamedTuple):
+    policy: dict[str, Any]
+    settings: dict[str, Any]
+    """The run's, as they stand."""
+    file: Path
+    folder: RunFolder | None
+    """None if the file was named."""
+
+
+def read_policy(source: PathLike, checkpoint: str) -> PolicySource:
     path = Path(source).expanduser()
     if path.is_file() and path.suffix == ".safetensors":
         policy = archive.read(path)
         if "config" not in policy:
             raise archive.DamagedFile(f"{path} is not a policy file.")
-        return policy, with_defaults(policy["config"]), path.absolute().parent.parent.parent / MODULES
+        return PolicySource(policy, with_defaults(policy["config"]), path, None)
     folder = RunFolder(path)
-    settings = folder.read_settings()
-    policy = folder.read_policy(checkpoint)
-    return policy, settings, path.absolute() / MODULES
+    return PolicySource(folder.read_policy(checkpoint), folder.read_settings(), folder.policy_path(checkpoint), folder)
 
 
 @dataclass
 class SavedAgent:
     """On the CPU in float32, whatever it was trained on."""
 
-    policy: dict[str, Any]
-    settings: dict[str, Any]
-    modules: Path
+    source: PolicySource
+    checkpoint: str
     current_code: bool = False
     supplied: Config | None = None
 
     def __post_init__(self) -> None:
+        self.policy, self.settings = self.source.policy, self.source.settings
         self.step: int = self.policy["step"]
         self.env_state: list[Any] = self.policy["env_state"]
         config = base_config(self.settings).replace(device="cpu", eager=False)
@@ -64,7 +76,7 @@ class SavedAgent:
 
     def experiment(self, **changes: Any) -> Experiment:
         """It imports a config class of the user's."""
-        code = saved_code(self.settings.get("module_files") or {}, self.modules, self.current_code)
+        code = saved_code(self.settings, self.source.file.absolute().parent.parent.parent / MODULES, self.current_code)
         experiment = Experiment.from_data(self.settings, code, self.supplied).replace(**changes)
         if changes:
             with code.in_use():
@@ -81,18 +93,38 @@ class SavedAgent:
         threads = 1 if evaluates_natively(config) else choose_threads(config, self.agent.spaces.observations)
         stream, progress = seeds.Stream.FINAL_EVALUATION, EvaluationProgress(config.eval_episodes)
         with experiment.code.in_use(), limited_threads(threads):
-            evaluation = evaluate(self.agent, experiment, stream, self.env_state, progress=progress)
+            env = probe_env(experiment, self.agent.spaces, is_new_run=False)
+            evaluation = evaluate(self.agent, experiment, env, stream, self.env_state, progress=progress)
+        saved, used, folder = with_defaults(self.settings), experiment.to_data(), self.source.folder
+        origin = {
+            "checkpoint": self.checkpoint if folder else "file",
+            "weights": archive.stated_checksum(self.source.file),
+            "finished": bool(folder and Run.read(folder).is_finished),
+            "env": config._env_name(env.name),
+            "protocol": {name: used[name] for name in (*TASK, *config._protocol()) if name in used},
+            "code": experiment.code.digest,
+            "data": env.data,
+        }
+        changed = {
+            name: value for name, value in used.items() if value != saved.get(name, value) and name not in CODE_KEYS
+        }
         played = {"step": self.step, "seed": config.seed, "deterministic": config.eval_deterministic}
-        saved, used = with_defaults(self.settings), experiment.to_data()
-        changed = {name: used[name] for name in changes if used[name] != saved.get(name)}
-        return evaluation.summary() | played | evaluation.details() | {"changed_settings": changed}
+        score = evaluation.summary() | played | evaluation.details() | {"changed_settings": changed, "origin": origin}
+        for key in (key for key in config.info_keys if score[f"{key}_mean"] is None):
+            note_missing_info(key)
+        if folder and not folder.path.resolve().is_relative_to(CHECKOUT / "experiments"):  # not the shipped agents
+            try:
+                record_score(folder, score)
+            except WriteError as fault:
+                say(f"{fault} So the run does not keep this score.")
+        return score
 
 
 def load_agent(
     source: PathLike, checkpoint: str = "latest", current_code: bool = False, supplied: Config | None = None
 ) -> SavedAgent:
     """From a run folder or a policy file."""
-    policy, settings, modules = read_policy(source, checkpoint)
-    if edits := compare_with_training(policy, settings, str(Path(source, CONFIG))):
+    found = read_policy(source, checkpoint)
+    if edits := compare_with_training(found.policy, found.settings, str(Path(source, CONFIG))):
         say(f"Since this checkpoint, {CONFIG} has come to say {'; '.join(edits)}.")
-    return SavedAgent(policy, settings, modules, current_code, supplied)
+    return SavedAgent(found, checkpoint, current_code, supplied)

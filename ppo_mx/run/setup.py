@@ -2,24 +2,27 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, NamedTuple
 
 from ppo_mx import seeds
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.ppo import PPO
+from ppo_mx.config import Config
 from ppo_mx.config.changes import compare_with_training
 from ppo_mx.config.experiment import Experiment
+from ppo_mx.config.schedules import Schedule
 from ppo_mx.envs.open import open_envs
 from ppo_mx.envs.probe import EnvDescription, probe_env
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError
 from ppo_mx.extras import require_extra
 from ppo_mx.messages import say
-from ppo_mx.parallel.hardware import limited_threads
+from ppo_mx.parallel.hardware import limited_threads, thread_budget
 from ppo_mx.parallel.ranks import Ranks
 from ppo_mx.run import announcement, checks, resources
+from ppo_mx.run.agreement import refuse_disagreement
 from ppo_mx.run.callbacks import Callback, checked_callbacks
-from ppo_mx.run.init_from import start_from
+from ppo_mx.run.init_from import Source
 from ppo_mx.run.interrupts import Interrupts
 from ppo_mx.run.job import Job
 from ppo_mx.run.loop import Loop
@@ -33,33 +36,51 @@ from ppo_mx.runtime import open_runtime
 Checkpoint = list[dict[str, Any]]  # the policy and the training state; empty before the first
 
 
-def run_job(job: Job, ranks: Ranks, callbacks: Sequence[Callback] = ()) -> None:
+class Machine(NamedTuple):
+    cores: int  # that this rank may keep busy
+    local_rank: int  # among the ranks on this host
+
+
+def run_job(job: Job, ranks: Ranks, passed_callbacks: Sequence[Callback] = ()) -> None:
     experiment, folder, interrupts = job.experiment, job.folder, Interrupts()
-    speaks, share_on_host = ranks.is_leader and not job.quiet, ranks.count_on_this_host() / ranks.count
+    speaks, neighbours = ranks.is_leader and not job.quiet, ranks.on_this_host()
     with job.experiment.code.in_use(), ranks.own_cores() as cores, ExitStack() as cleanup:
         with ranks.together():
             if job.resuming and ranks.is_leader:
                 cleanup.enter_context(folder.lock())
+        with ranks.together():
             checkpoint, edits = _read_checkpoint(job) if job.resuming else ([], [])
             if job.resuming and speaks and experiment.code.changed_paths():
                 announcement.announce_code(experiment)  # before the saved copy can crash again
-            env = probe_env(experiment, is_new_run=not job.resuming)
-            callbacks = [*checked_callbacks(getattr(experiment.import_module(), "callbacks", ())), *callbacks]
-            resources.refuse_oversized_rollout(experiment.config, env.spaces.observations, share_on_host)
-            trainer, chosen = _build_trainer(experiment, env, ranks, cores, interrupts, cleanup)
-            fresh_reasons = _restore(trainer, checkpoint) if checkpoint else _start(trainer, experiment)
+            saved = Spaces.from_state(checkpoint[0]["spaces"], experiment.config) if checkpoint else None
+            env = probe_env(experiment, saved, len(neighbours) / ranks.count, is_new_run=not job.resuming)
+            source = Source(experiment, env.spaces) if experiment.config.init_from and not checkpoint else None
+            callbacks = checked_callbacks(getattr(experiment.import_module(), "callbacks", ()))
+        refuse_disagreement(ranks, experiment, checkpoint, env.data, source.checksum if source else None)
+        spaces = ranks.gather(source.spaces if source else env.spaces)[0]
+        with ranks.together():
+            machine = Machine(cores, neighbours.index(ranks.index))
+            trainer, chosen = _build_trainer(
+                experiment, env, spaces, not checkpoint, ranks, machine, interrupts, cleanup
+            )
+            fresh_reasons = _restore(trainer, checkpoint) if checkpoint else _start(trainer, source)
         config, step = experiment.config, trainer.episodes.step
         if step >= config.total_steps or trainer.episodes.has_reached(config.target_return):
             if speaks:
                 goal = "total_steps" if step >= config.total_steps else "target_return"
                 say(f"{folder.path} is finished: at step {step:,} it has reached its {goal}.")
             return
+        with ranks.together():
+            _refuse_idle_steps(config)
 
         start = {"step": step, "resumed": job.resuming, "fresh_episodes": sorted(set(ranks.concatenate(fresh_reasons)))}
         start |= {"code": experiment.code.digest, "changed_settings": edits, **chosen, **job.provenance}
+        start |= {"data": env.data} | ({"init_from": source.checksum} if source else {})
         cleanup.enter_context(interrupts.listening())
         if ranks.is_leader:
-            start["doubts"] = announcement.doubts_about_exactness(folder, start, env) if step else []
+            start["doubts"] = (
+                announcement.doubts_about_exactness(folder, start, env, trainer.unsaved_state()) if step else []
+            )
         if speaks:
             announcement.announce(experiment, folder, start)
 
@@ -74,7 +95,16 @@ def run_job(job: Job, ranks: Ranks, callbacks: Sequence[Callback] = ()) -> None:
 
         earlier_seconds = checkpoint[1]["wall_seconds"] if checkpoint else 0.0
         checkpoint.clear()
-        Loop(trainer, job, open_recorder, ranks, interrupts, callbacks, earlier_seconds).run()
+        Loop(trainer, job, env, open_recorder, ranks, interrupts, callbacks, passed_callbacks, earlier_seconds).run()
+
+
+def _refuse_idle_steps(config: Config) -> None:
+    rate, rollout = config.learning_rate, config.num_envs * config.horizon
+    if isinstance(rate, Schedule) and rate.duration and not rate.end and config.total_steps > rate.duration + rollout:
+        raise InputError(
+            f"The learning rate falls to 0 at step {rate.duration:,}, so nothing would be learned from there to "
+            f"{config.total_steps:,}. Give learning_rate a longer schedule: as a flag, or for a resume in {CONFIG}."
+        )
 
 
 def _read_checkpoint(job: Job) -> tuple[Checkpoint, list[str]]:
@@ -90,23 +120,29 @@ def _read_checkpoint(job: Job) -> tuple[Checkpoint, list[str]]:
 
 
 def _build_trainer(
-    experiment: Experiment, env: EnvDescription, ranks: Ranks, cores: int, interrupts: Interrupts, cleanup: ExitStack
+    experiment: Experiment,
+    env: EnvDescription,
+    spaces: Spaces,
+    is_new_run: bool,
+    ranks: Ranks,
+    machine: Machine,
+    interrupts: Interrupts,
+    cleanup: ExitStack,
 ) -> tuple[Trainer, dict[str, Any]]:
-    config, spaces = experiment.config, env.spaces
+    config = experiment.config
     if config.tensorboard:
         require_extra("tensorboard", "tensorboard")
     if config.eager and ranks.count > 1:
         raise InputError("eager runs in one process, and not under mpiexec.")
     archive.to_bytes({"env_state": env.env_state})
     precision = resources.choose_precision(config, spaces.observations)
-    threads = resources.choose_threads(config, spaces.observations, cores)
-    plan = plan_envs(config, ranks, threads)
+    threads = resources.choose_threads(config, spaces.observations, machine.cores)
+    plan = plan_envs(config, ranks, config.threads or thread_budget(machine.cores), spaces, is_new_run)
     cleanup.enter_context(limited_threads(threads))
-    agent = Agent(config, spaces, rank=ranks.index)
+    agent = Agent(config, spaces, local_rank=machine.local_rank)
     agent.model.initialize(seeds.integer_seed(config.seed, seeds.Stream.WEIGHTS))
     checks.check_network(agent)
     envs = cleanup.enter_context(closing(open_envs(experiment, plan)))
-    spaces.check_same(envs.spaces)
     runtime = open_runtime(agent.model, bfloat16=True) if precision == "bfloat16" else agent.runtime
     trainer = Trainer(PPO(agent, envs, runtime, ranks, interrupts.check))
     chosen = {
@@ -117,9 +153,9 @@ def _build_trainer(
     return trainer, chosen | {"threads": threads, "workers": ranks.count}
 
 
-def _start(trainer: Trainer, experiment: Experiment) -> list[str]:
-    if experiment.config.init_from:
-        start_from(experiment.config.init_from, trainer.agent, experiment.to_data())
+def _start(trainer: Trainer, source: Source | None) -> list[str]:
+    if source:
+        source.copy_to(trainer.agent)
     trainer.ppo.collector.start()
     return []
 
@@ -127,6 +163,5 @@ def _start(trainer: Trainer, experiment: Experiment) -> list[str]:
 def _restore(trainer: Trainer, checkpoint: Checkpoint) -> list[str]:
     """Return why any episodes had to begin afresh."""
     policy, training = checkpoint
-    Spaces.from_state(policy["spaces"], trainer.agent.config).check_same(trainer.agent.spaces)
     trainer.agent.restore(policy)
     return trainer.restore(training)

@@ -4,25 +4,44 @@ from time import perf_counter
 from typing import Any
 
 from ppo_mx import seeds, trees
-from ppo_mx.algorithm.ppo import PPO
-from ppo_mx.config import Config
+from ppo_mx.algorithm.ppo import OPEN_STEPS, PPO
+from ppo_mx.config import Config, references
 from ppo_mx.envs.interface import EnvPlan
+from ppo_mx.envs.open import prefers_vector_env
+from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError
 from ppo_mx.parallel.ranks import ALONE, Ranks
 from ppo_mx.run.episodes import EpisodeLog
 from ppo_mx.runtime.optimizers import merged
 
 
-def plan_envs(config: Config, ranks: Ranks = ALONE, threads: int = 1) -> EnvPlan:
+def plan_envs(
+    config: Config, ranks: Ranks = ALONE, threads: int = 1, spaces: Spaces | None = None, is_new_run: bool = True
+) -> EnvPlan:
     if config._env_count < ranks.count:
         raise InputError(f"{ranks.count} workers cannot share {config._env_count} envs. Raise num_envs or paths.")
     max_steps = config.max_path_length if config.paths else None
-    return EnvPlan(ranks.share(config._env_count), config.seed, seeds.Stream.TRAINING, max_steps, threads)
+    indices, prefers_vector = ranks.share(config._env_count), prefers_vector_env(config)
+    return EnvPlan(
+        indices, config.seed, seeds.Stream.TRAINING, max_steps, threads, spaces, (), prefers_vector, is_new_run
+    )
 
 
 class Trainer:
     def __init__(self, ppo: PPO) -> None:
         self.ppo, self.agent, self.episodes = ppo, ppo.agent, EpisodeLog(ppo.config.info_keys)
+        self._fingerprints, self._unsaved_before = self._take_fingerprints(), list[str]()
+
+    def _take_fingerprints(self) -> dict[str, str]:
+        functions = {name: getattr(self.ppo.config, name) for name in OPEN_STEPS}
+        return {
+            name: references.fingerprint(references.resolve(each), depth=5) for name, each in functions.items() if each
+        }
+
+    def unsaved_state(self) -> list[str]:
+        """The settings whose functions have changed a global variable, a closure or an attribute."""
+        changed = [name for name, now in self._take_fingerprints().items() if now != self._fingerprints[name]]
+        return sorted({*self._unsaved_before, *changed})
 
     def iterate(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The iteration's metrics and finished episodes."""
@@ -49,6 +68,7 @@ class Trainer:
         if len(user_states) not in (1, ppo.ranks.count):
             count = len(user_states)
             raise InputError(f"Each of {count} workers has a learner.state of its own. Resume with --workers {count}.")
+        self._unsaved_before = state["unsaved_state"]
         self.episodes.restore(state["tally"])
         ppo.fitter.restore(state["optimizers"])
         ppo.targets.user_state = user_states[ppo.ranks.index % len(user_states)]

@@ -1,5 +1,6 @@
 """Nested dicts, lists and arrays in one safetensors file, with a format version and a checksum."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,13 @@ def to_bytes(tree: dict[str, Any]) -> bytes:
     outline, arrays = trees.encode({"format": FORMAT, **tree})
     # One key, since safetensors writes several in a random order and equal runs should give equal files.
     return safetensors.numpy.save(arrays, metadata={"ppo_mx": f"{trees.checksum(outline, arrays)} {outline}"})
+
+
+def stated_checksum(path: Path) -> str | None:
+    """The start of the checksum in a file's header, which names its content."""
+    with suppress(SafetensorError, OSError), safe_open(path, framework="numpy") as file:
+        return (file.metadata() or {}).get("ppo_mx", "")[:16]
+    return None
 
 
 def read(path: Path) -> dict[str, Any]:

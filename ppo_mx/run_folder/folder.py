@@ -1,6 +1,5 @@
 """A run folder. docs/run-folder.md describes its format."""
 
-import fcntl
 import json
 import os
 import re
@@ -19,7 +18,7 @@ from ppo_mx.errors import InputError
 from ppo_mx.messages import say
 from ppo_mx.run_folder import archive
 from ppo_mx.run_folder.checkpoints import POLICY, Checkpoints
-from ppo_mx.run_folder.files import write_atomically, writing
+from ppo_mx.run_folder.files import locked, write_atomically, writing
 from ppo_mx.run_folder.migrations import upgraded_settings
 from ppo_mx.run_folder.tables import Table
 
@@ -27,7 +26,7 @@ PathLike = str | os.PathLike[str]
 
 CONFIG = "config.json"
 MODULES = "modules"
-SCORE = "score.json"
+LOCK = ".lock"
 
 
 def default_run_dir(config: Config) -> Path:
@@ -70,12 +69,9 @@ class RunFolder:
     def refuse_to_overwrite(self) -> None:
         if self.holds_run:
             raise InputError(f"{self.path} already holds a run. Choose another --run-dir, or: {self.resume_command}")
-        for path in (
-            self._history,
-            self.checkpoints.folder,
-            self.path / MODULES,
-            *(t.path for t in self.tables),
-        ):
+        # A start that was killed before it had written its config has left only its lock and its modules.
+        modules = [] if (self.path / LOCK).exists() else [self.path / MODULES]
+        for path in (self._history, self.checkpoints.folder, *modules, *(table.path for table in self.tables)):
             if path.exists():
                 raise InputError(f"{path} is in the way of a new run. Choose another --run-dir.")
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))  # noqa: PTH110
@@ -84,17 +80,10 @@ class RunFolder:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Make the folder and hold it for training. The system frees the lock however the process ends."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / ".lock").open("ab")
-        except OSError as error:
-            raise InputError(f"{self.path} cannot be a run folder: {error.strerror}.") from None
-        with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Another process is training in {self.path}.") from None
+        """Make the folder and hold it for training."""
+        with locked(self.path / LOCK, wait=False) as held:
+            if not held:
+                raise InputError(f"Another process is training in {self.path}.")
             yield
 
     def read_settings(self) -> dict[str, Any]:
@@ -120,7 +109,7 @@ class RunFolder:
     def read_experiment(self, current_code: bool = False, supplied: Config | None = None) -> Experiment:
         """It imports a config class of the user's."""
         settings = self.read_settings()
-        code = saved_code(settings["module_files"], self.path / MODULES, current_code)
+        code = saved_code(settings, self.path / MODULES, current_code)
         return Experiment.from_data(settings, code, supplied)
 
     @property
@@ -148,7 +137,7 @@ class RunFolder:
         return starts
 
     def starts(self) -> list[dict[str, Any]]:
-        """What run.json says of the first start and each resume. Nothing depends on it, so damage stops nothing."""
+        """What run.json says of the first start and each resume. Damage to it stops nothing."""
         try:
             return self._read_starts()
         except InputError:
@@ -163,12 +152,10 @@ class RunFolder:
             say(f"{str(damage).rstrip('.')}. It is kept as {kept.name}, and a new one begins.")
         write_json(self._history, {"starts": [*starts, start]})
 
-    def read_score(self, name: str = SCORE) -> dict[str, Any] | None:
-        """What `evaluate --json` said of the last checkpoint, if that was saved here."""
-        score = read_json(self.path / name) if (self.path / name).exists() else None
-        if score is not None and not isinstance(score.get("mean_return"), int | float):
-            raise InputError(f"{self.path / name} has no mean_return.")
-        return score if score and self.checkpoints.steps()[-1:] in ([], [score.get("step")]) else None
+    def record_stop(self, step: int, by: list[str]) -> None:
+        """A callback ends the run here. `by` names it if the run's own code does not hold it."""
+        *earlier, last = self.starts()
+        write_json(self._history, {"starts": [*earlier, last | {"stopped": {"step": step, "by": by}}]})
 
     def evaluated_steps(self) -> dict[int, float | None]:
         """The score of each evaluation, or None where the table has lost it."""
@@ -180,15 +167,27 @@ class RunFolder:
         evaluated = [step for step in self.checkpoints.steps() if scores.get(step) is not None]
         return sorted(evaluated, key=lambda step: (scores[step], step), reverse=True)
 
-    def read_policy(self, checkpoint: str = "latest") -> dict[str, Any]:
-        self.read_settings()
+    def policy_path(self, checkpoint: str) -> Path:
         if checkpoint not in ("latest", "best"):
             raise InputError(f"checkpoint must be 'latest' or 'best', not {checkpoint!r}.")
-        steps = self.checkpoints.steps()[::-1]
-        if checkpoint == "best" and steps:
-            steps = self.steps_by_score()
-            if not steps:
-                raise InputError(
-                    f"{self.evaluations.path} scores no checkpoint by mean_return, so none is best. Take the latest."
-                )
-        return self.checkpoints.read_first_whole(steps, (POLICY,))[0]
+        if not (steps := self.checkpoints.steps()[::-1]):
+            raise InputError(f"{self.path} has no checkpoint yet.")
+        if checkpoint == "best" and not (steps := self.steps_by_score()):
+            raise InputError(
+                f"{self.evaluations.path} scores no checkpoint by mean_return, so none is best. Take the latest."
+            )
+        return self.checkpoints.path(steps[0]) / POLICY
+
+    def read_policy(self, checkpoint: str = "latest") -> dict[str, Any]:
+        self.read_settings()
+        path = self.policy_path(checkpoint)
+        try:
+            return archive.read(path)
+        except archive.DamagedFile as damage:
+            others = [
+                each / POLICY for each in map(self.checkpoints.path, self.checkpoints.steps()) if each != path.parent
+            ]
+            cure = (
+                f"To use another checkpoint, name its file: {others[-1]}" if others else "There is no other checkpoint."
+            )
+            raise InputError(f"{damage} {cure}") from None

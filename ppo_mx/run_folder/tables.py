@@ -28,17 +28,16 @@ class Table:
         try:
             with self.path.open(encoding="utf-8-sig", newline="") as file:
                 lines = (line for line in file if line.strip(", \r\n"))
-                header = next(csv.reader(lines), None)
-                if header is None:
+                header = [name.strip() for name in next(csv.reader(lines, skipinitialspace=True), [])]
+                if not header:
                     return
                 if "step" not in header:
                     raise ValueError("it has no column named step")
                 step = header.index("step")
                 yield header
                 # A short last line with no end is still being written, or was torn by a kill.
-                for cells in csv.reader(
-                    line for line in lines if line[-1] in "\r\n" or line.count(",") + 1 >= len(header)
-                ):
+                whole = (line for line in lines if line[-1] in "\r\n" or line.count(",") + 1 >= len(header))
+                for cells in csv.reader(whole, skipinitialspace=True):
                     if len(cells) > len(header) or not float(cells[step]).is_integer():
                         raise ValueError(f"the row {','.join(cells)[:80]} does not fit the header")
                     sum(map(float, filter(None, cells)))

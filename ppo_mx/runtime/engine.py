@@ -44,14 +44,14 @@ except OSError as error:
 __all__ = ["context", "mx", "reason"]
 
 
-def context(device: str, rank: int = 0) -> Any:
+def context(device: str, local_rank: int = 0) -> Any:
     if device == "cpu":
         return mx.cpu()
     if not mx.runtime.Features().is_enabled("CUDA"):
         raise InputError("device gpu needs a CUDA build of MXNet, such as mxnet-cu117. This one is for CPUs.")
     if not mx.context.num_gpus():
         raise InputError("device gpu was asked for, but MXNet sees no GPU.")
-    return mx.gpu(rank % mx.context.num_gpus())
+    return mx.gpu(local_rank % mx.context.num_gpus())
 
 
 def reason(error: Exception) -> str:

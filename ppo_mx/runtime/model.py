@@ -4,7 +4,7 @@ import io
 import math
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,9 @@ class Model:
         parameters = {self._paths.get(name, name): item for name, item in block.collect_params().items()}
         shapes = self._trace_or_run(parameters) if eager else self._trace_step(parameters)
         self.parameters = {name: parameters[name] for name in shapes}
+        for unused in (item for name, item in parameters.items() if name not in shapes and item._data is None):
+            with suppress(ValueError):  # Gluon runs a layer even if its result is dropped.
+                unused.initialize(mx.init.Zero(), context, force_reinit=True)
         count = sum(map(math.prod, shapes.values()))
         refuse_oversized(count * BYTES_PER_WEIGHT, f"A network of {count:,} weights")
         self._allocate(shapes, {name for name in shapes if parameters[name].grad_req == "null"})
@@ -72,6 +75,17 @@ class Model:
             return None
         inputs = {name: list(shape) for name, shape in self.input_shapes.items()}
         return {"symbol": Graph(self.symbol).to_json(), "inputs": inputs, "outputs": self.output_names}
+
+    def layers_only_for(self, name: str) -> int:
+        """How many dense and convolutional layers an output needs that neither `outputs` nor the states need."""
+        if self.symbol is None:
+            return 1
+        graph, needs = Graph(self.symbol), []
+        edges = dict(zip(self.output_names, graph.outputs, strict=True))
+        for wanted in ({name}, {"outputs", STATES} & edges.keys()):
+            graph.outputs = [edges[each] for each in wanted]
+            needs.append(set(graph.nodes()))
+        return sum(node.op in ("FullyConnected", "Convolution") for node in needs[0] - needs[1])
 
     def shapes(self, rows: int) -> Shapes:
         """Of the graph's variables, for a batch of that size."""

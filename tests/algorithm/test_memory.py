@@ -59,8 +59,8 @@ def summing(limit, horizon, layers=1, **settings):
 
 @pytest.mark.parametrize(("layers", "values"), [(1, [1, 2, 1, 2]), (2, [1, 3, 1, 3])])
 def test_each_layers_state_is_blank_at_an_episodes_start(layers, values):
-    with summing(2, 4, layers) as (collector, _):
-        assert collect(collector).values.ravel().tolist() == values
+    with summing(2, 4, layers) as (collector, agent):
+        assert make_batch(collect(collector), agent).old_values.tolist() == values
 
 
 def test_a_cut_episode_bootstraps_from_the_state_before_the_reset():

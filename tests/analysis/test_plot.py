@@ -5,26 +5,27 @@ import pytest
 from matplotlib.figure import Figure
 
 from ppo_mx.analysis.figure import draw
-from ppo_mx.analysis.scores import summarize
 from ppo_mx.config.user_code import UserCode
 from ppo_mx.run_folder.folder import RunFolder
 
 
 @pytest.fixture
 def runs(tmp_path):
-    for name, seed, env in (("a", 1, "$x$<b>"), ("b", 2, "$x$<b>"), ("c", 1, "Other")):
+    for name, seed, env in (("a", 1, "$x$<b>\x1b"), ("b", 2, "$x$<b>\x1b"), ("c", 1, "Other"), ("d", 2, "Other")):
         folder = RunFolder(tmp_path / "runs" / name)
         folder.path.mkdir(parents=True)
-        folder.write_experiment({"seed": seed, "env": env, "gamma": 0.9}, UserCode())
+        folder.write_experiment({"seed": seed, "env": env, "total_steps": 30}, UserCode())
         # The last line is still being written.
         folder.metrics.path.write_text(f"step,wall_seconds,return_mean\n10,60,\n20,120,{seed}\n30,180,5\n40,2")
+    folder.metrics.path.write_text("step,wall_seconds,return_mean\n20,120,1\n")
     return tmp_path / "runs"
 
 
 def test_seeds_form_one_curve_and_the_legend_stays_text(cli, runs):
     assert cli("plot", runs, "--against=time", "--output=plot.svg").status == 0
     texts = set(ElementTree.parse("plot.svg").getroot().itertext())
-    assert {"env=$x$<b> (2 seeds)", "env=Other (1 seed)", "wall time, minutes"} <= texts
+    assert {"env=$x$<b>  (2 seeds: mean and range)", "env=Other (1 seed)", "env=Other, unfinished (1 seed)"} <= texts
+    assert {"wall time, minutes", "training return, last 100 episodes"} <= texts
 
 
 @pytest.mark.parametrize(("name", "magic"), [("plot.png", b"\x89PNG"), ("plot.PDF", b"%PDF")])
@@ -38,14 +39,14 @@ def test_a_wrong_metric_gets_a_suggestion(cli, runs):
     assert (outcome.status, "Did you mean return_mean?" in outcome.err) == (2, True)
 
 
-def test_the_curve_is_the_mean_of_the_runs_that_have_come_so_far():
+def test_the_mean_is_drawn_only_where_all_runs_have_data():
     axes = Figure().subplots()
-    draw(axes, [(np.array([0, 2]), np.array([0, 4])), (np.array([0, 1]), np.array([2, 4]))])
-    assert axes.lines[0].get_xydata().tolist() == [[0, 1], [1, 3], [2, 4]]
+    draw(axes, [(np.array([0, 1, 2]), np.array([0, 2, 4])), (np.array([0, 1]), np.array([2, 4]))])
+    assert [line.get_xydata().tolist() for line in axes.lines] == [[[0, 1], [1, 3]], [[1, 2], [2, 4]]]
 
 
-def test_scores_by_hand():
-    summary = summarize([0, 1, 3, 100])
-    assert (summary["mean"], summary["iqm"]) == (26, 2)
-    assert 0 <= summary["mean_low"] < 26 < summary["mean_high"] <= 100
-    assert summarize([7])["mean_low"] is None
+def test_a_band_of_five_seeds_is_narrower_than_their_range():
+    axes = Figure().subplots()
+    draw(axes, [(np.array([0, 1]), np.array([level, level])) for level in range(5)])
+    heights = axes.collections[0].get_paths()[0].vertices[:, 1]
+    assert 0 < heights.min() < 2 < heights.max() < 4

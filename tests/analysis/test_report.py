@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 from pathlib import Path
 
@@ -7,23 +8,35 @@ import pytest
 
 from atari import AtariConfig
 from atari.scores import reference_scores
+from ppo_mx import Config
 from ppo_mx.analysis import formats, statistics
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.run_folder.folder import RunFolder
 
 
-def write_run(name, score, capped=0, **settings):
-    folder, experiment = RunFolder(Path("runs", name)), Experiment(AtariConfig(**settings)._settled())
+def write_run(name, score, capped=0, kind=AtariConfig, changed=None, **settings):
+    """With a score as the first releases wrote it."""
+    folder, experiment = RunFolder(Path("runs", name)), Experiment(kind(**{"total_steps": 20} | settings)._settled())
     folder.path.mkdir(parents=True)
     folder.write_experiment(experiment.to_data(), experiment.code)
-    folder.metrics.path.write_text(f"step,return_mean\n10,0\n20,{score}\n")
-    details = {"mean_return": score, "step": 20, "episodes": 100, "capped": capped}
+    folder.metrics.path.write_text(f"step,episodes,return_mean\n10,5,0\n20,10,{score}\n")
+    details = {"mean_return": score, "step": 20, "episodes": 100, "capped": capped, "changed_settings": changed or {}}
     (folder.path / "score.json").write_text(json.dumps(details))
+    return folder.path
 
 
-def numbers(cli):
-    rows = csv.DictReader(cli("report", "runs", "--format=csv").out.splitlines())
-    return {(row["measure"], row["env"], row["method"]): float(row["value"]) for row in rows}
+def rows(cli, *flags):
+    return list(csv.DictReader(cli("report", "runs", *flags, "--format=csv").out.splitlines()))
+
+
+def numbers(cli, *flags):
+    return {
+        (row["measure"], row["env"], row["method"]): float(row["value"]) for row in rows(cli, *flags) if row["value"]
+    }
+
+
+def means(cli):
+    return sorted((float(row["value"]), int(row["seeds"])) for row in rows(cli) if row["measure"] == "mean return")
 
 
 def test_statistics_by_hand():
@@ -49,34 +62,109 @@ def test_atari_5_of_published_scores(cli):
     assert len(reference_scores()) == 57
 
 
-@pytest.mark.parametrize(("capped", "warned"), [(50, False), (51, True)])
-def test_an_atari_5_score_that_rests_on_capped_games_is_flagged(cli, capped, warned):
-    for game in statistics.ATARI_5:
-        write_run(game, 0, capped={"DoubleDunk": capped, "Qbert": 3}.get(game, 0), env=game)
-    notes = cli("report", "runs").err
-    assert f"a time limit ended episodes of ppo on DoubleDunk ({capped}), Qbert (3)." in notes
-    assert ("most games of ppo on DoubleDunk ran to the time limit" in notes) == warned
+@pytest.mark.parametrize(("capped", "stalled"), [(50, "DoubleDunk"), (51, "DoubleDunk and Qbert")])
+def test_the_skill_counts_stalling_as_random_play(cli, capped, stalled):
+    for game, score in zip(statistics.ATARI_5, (58_400, -1.44, 5979.1, 18_388.8, 8677.5), strict=True):
+        write_run(game, score, capped={"DoubleDunk": 100, "Qbert": capped}.get(game, 0), env=game)
+    found = numbers(cli)
+    assert found["Atari-5, percent", "", "ppo"] == pytest.approx(111.8, abs=0.05)
+    skill = found[f"Skill: Atari-5 with {stalled} as random play", "", "ppo"]
+    assert skill == pytest.approx(70.7 if capped == 50 else 71.7 / 65.05**0.080485 - 1, abs=0.1)
 
 
-def test_methods_are_compared_and_gaps_are_named(cli):
+def test_atari_3_val_of_a_human(cli):
+    for game in statistics.ATARI_3_VAL:
+        write_run(game, reference_scores()[game][1], env=game)
+    assert numbers(cli)["Atari-3-Val, percent", "", "ppo"] == pytest.approx(101**0.950509 - 1)
+
+
+def test_methods_are_compared_on_what_they_share(cli):
     for seed, (ours, theirs) in enumerate([(30.5, 1.7), (59.3, 40)]):
         write_run(f"a{seed}", ours, seed=seed, label="=new")
-        write_run(f"b{seed}", theirs, seed=seed, label="old", sticky_actions=0.25)
+        write_run(f"deep/down/in/here/b{seed}", theirs, seed=seed, label="old")
     write_run("pong", 14.6, env="Pong", label="=new", gamma=0.9)
     found = numbers(cli)
-    assert found["interquartile mean of the human-normalised score", "", "'=new"] == pytest.approx(1.5)
+    assert found["interquartile mean of the human-normalised score", "", "'=new"] == pytest.approx(4 / 3)
     assert found["probability of beating old", "", "'=new"] == 0.75
     outcome = cli("report", "runs", "--plots=plots")
-    for warning in ("differ in sticky_actions: 0, 0.25", "old has no run on Pong", "too few seeds"):
-        assert warning in outcome.err
-    assert "44.90 [30.50, 59.30] n=2" in outcome.out
+    assert "44.90 (30.50 to 59.30) n=2, 100 episodes each" in outcome.out
+    assert "evaluation of the last weights, on Breakout, Pong" in outcome.out
     assert sorted(path.name for path in Path("plots").iterdir()) == ["curves.png", "profile.png"]
 
 
 def test_repeats_of_a_seed_are_not_seeds(cli):
     for name in "abc":
         write_run(name, 5)
-    assert {method for _, _, method in numbers(cli)} == {"ppo [a]", "ppo [b]", "ppo [c]"}
+    assert {method for _, _, method in numbers(cli)} == {"ppo  [a]", "ppo  [b]", "ppo  [c]"}
+
+
+@pytest.mark.parametrize("target", [None, 400])
+@pytest.mark.parametrize("form", ["text", "csv", "markdown", "latex"])
+def test_an_unfinished_run_is_named_and_left_out(cli, form, target):
+    settings = {"kind": Config, "total_steps": 60 if target else 20, "target_return": target}
+    write_run("whole", 500, **settings)
+    cut = write_run("cut", 62, seed=2, **settings)
+    (cut / "metrics.csv").write_text("step,episodes,return_mean\n10,20,62\n")
+    assert means(cli) == [(500, 1)]
+    assert "cut is unfinished, at step 10" in cli("report", "runs", "--format", form).out
+
+
+@pytest.mark.parametrize(
+    "changed", [{"eval_max_steps": 5}, {"eval_deterministic": True}, {"env": "Pong"}, {"sticky_actions": 0.25}], ids=str
+)
+def test_different_protocols_never_share_a_mean(cli, changed):
+    for seed, score in enumerate((60, 62, 675)):
+        write_run(str(seed), score, seed=seed, changed=changed if score == 675 else {"eval_episodes": seed + 1})
+    assert means(cli) == [(61, 2), (675, 1)]
+
+
+@pytest.mark.parametrize("name", ["sticky_actions", "fire_on_reset", "fresh_start_on_life_loss"])
+def test_nor_an_aggregate(cli, name):
+    write_run("pong", 14.6, env="Pong", label="mine", **{name: 1})
+    write_run("breakout", 1.7, label="mine", **{name: 0})
+    assert sorted(float(row["value"]) for row in rows(cli) if "interquartile" in row["measure"]) == pytest.approx(
+        [0, 1]
+    )
+
+
+def test_a_game_with_no_human_score_is_named_and_left_out(cli):
+    for game, score in {"MsPacman": (307.3 + 6951.6) / 2, "Pong": 14.6, "Pooyan": 3000}.items():
+        write_run(game, score, env=game)
+    assert numbers(cli)["interquartile mean of the human-normalised score", "", "ppo"] == pytest.approx(0.75)
+    assert "Pooyan is in no interquartile mean" in cli("report", "runs").out
+
+
+def test_a_methods_figures_do_not_depend_on_its_rivals(cli):
+    flags = "--reference", "CartPole-v1=0:500", "Acrobot-v1=-500:0"
+    write_run("a", 250, kind=Config, label="mine")
+    write_run("b", -100, kind=Config, label="mine", env="Acrobot-v1")
+    alone = numbers(cli, *flags)
+    assert alone["interquartile mean of the normalised score", "", "mine"] == pytest.approx(0.65)
+    for number in range(3):
+        write_run(f"rival{number}", 900 * number, kind=Config, label=f"rival {number}")
+    together = numbers(cli, *flags, "--baseline=rival 1")
+    assert alone.items() <= together.items()
+    assert [measure for measure, _, _ in together if "beating" in measure] == ["probability of beating rival 1"] * 3
+
+
+@pytest.mark.parametrize(
+    ("seeds", "with_interval"), [(3, set()), (5, {"mean return", "interquartile mean of the score"})]
+)
+def test_no_interval_that_the_data_cannot_carry(cli, seeds, with_interval):
+    for seed, label in itertools.product(range(seeds), "ab"):
+        write_run(f"{label}{seed}", seed + 100 * (label == "a"), kind=Config, seed=seed, label=label)
+    assert {row["measure"] for row in rows(cli) if row["low"]} == with_interval
+
+
+def test_files_that_were_edited_are_read_or_refused(cli):
+    run = write_run("run", float("nan"), kind=Config)
+    assert "finite number as its mean_return" in cli("report", "runs").err
+    (run / "score.json").unlink()
+    (run / "evaluations.csv").write_text("step, mean_return, episodes\n20, 43.3, 10\n10, 9, 10\n")
+    assert means(cli) == [(43.3, 1)]
+    for text in ("step,mean_return\n20,nan\n", "step,Mean Return\n20,43.3\n", "step;mean_return\n20;43,3\n"):
+        (run / "evaluations.csv").write_text(text)
+        assert cli("report", "runs").status == 2
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,33 @@ def test_a_lost_life_leaves_the_bricks():
     ],
 )
 def test_game_names(name, rom, sticky):
-    assert find_game(name) == (rom, sticky)
+    assert (find_game(name).rom, AtariConfig(env=name)._settled().sticky_actions) == (rom, sticky)
+
+
+@pytest.mark.parametrize("name", ["Qbert-v4", "Qbert-v0", "SpaceInvadersDeterministic-v4"])
+def test_an_id_with_another_frame_skip_is_refused(name):
+    with pytest.raises(ppo_mx.InputError, match="stands for a frame skip of"):
+        AtariConfig(env=name)._settled()
+
+
+def test_a_new_id_brings_its_sticky_actions(cli):
+    cli("train", "atari", *TINY_FLAGS, "--total-steps=32", "--env=Pong", "--run-dir=run")
+    assert "sticky actions 0.25" in cli("train", "run", "--env=ALE/Pong-v5").err
+    assert (
+        ppo_mx.evaluate("run", env="ALE/Pong-v5", episodes=1, max_steps=1)["changed_settings"]["sticky_actions"] == 0.25
+    )
+    assert AtariConfig(sticky_actions=0.1)._changed(env="ALE/Pong-v5").sticky_actions == 0.1
+
+
+@pytest.mark.parametrize("num_envs", [None, 1], ids=["wrappers", "native"])
+def test_sticky_actions_do_not_swallow_the_opening_fire(num_envs):
+    """The paddle stays put, so only a ball that was served can cost a life or score."""
+    with closing(make_env(AtariConfig(sticky_actions=0.25), num_envs=num_envs)) as env:
+        env.reset(seed=1)
+        for _ in range(25):
+            env.reset()
+            steps = (env.step(np.array([0]) if num_envs else 0) for _ in range(100))
+            assert any(reward or info["lives"] < 5 for _, reward, _, _, info in steps)
 
 
 def test_one_step_is_four_frames():

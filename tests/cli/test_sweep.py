@@ -1,10 +1,15 @@
 import csv
 import signal
+from pathlib import Path
 
 import pytest
 
+from benchmarks.shared_sweep import share_a_sweep
+from command import PPO_MX
 from helpers import TINY_FLAGS, column, is_gone, saved_steps, started, toy, wait_until
 from ppo_mx.cli.grid import read_seeds
+from ppo_mx.cli.trials import lanes
+from ppo_mx.parallel.children import child_environment
 
 
 def test_seeds_as_people_type_them():
@@ -16,7 +21,8 @@ def test_one_failure_does_not_stop_the_others(cli, tmp_path):
     outcome = cli(*sweep)
     assert (outcome.status, "1 of 2 runs failed" in outcome.err) == (1, True)
     with (tmp_path / "sweep/scores.csv").open() as file:
-        failed, scored = csv.DictReader(file)
+        scored, failed = csv.DictReader(file)
+    assert failed["left_out"] == "learning_rate=1e+30_seed=1"
     assert (failed["seeds"], scored["settings"], scored["seeds"]) == ("0", "learning_rate=0", "1")
     assert f"{float(scored['mean']):.2f}" in outcome.out
     assert (tmp_path / "sweep/curves.png").exists()
@@ -31,10 +37,26 @@ def test_an_interrupted_sweep_skips_and_resumes(cli):
         process.terminate()
         assert process.wait(60) == 130
         assert is_gone(trial)
+    Path("sweep/seed=2/score.json").write_text(cli("evaluate", "sweep/seed=2", "--json").out)
     outcome = cli(*sweep)
     assert "1 of 2 runs are finished" in outcome.err
     assert "Resuming seed=2" in outcome.err
     assert (outcome.status, saved_steps("sweep/seed=2")[-1]) == (0, 6400)
+    table = Path("sweep/scores.csv").read_text()
+    assert cli(*sweep, "--seeds=1").status == 0
+    assert Path("sweep/scores.csv").read_text() == table
+
+
+def test_copies_share_a_sweep_and_take_up_the_runs_of_one_that_is_killed(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", child_environment()["PYTHONPATH"])
+    outcome = share_a_sweep(tmp_path, copies=2, runs=3, kills=1, steps=3200, ppo_mx=PPO_MX)
+    assert outcome == (1, 3, True)
+
+
+def test_each_lane_has_its_own_gpu_first(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    assert [lane.gpus[:2] for lane in lanes(2)] == [["4", "5"], ["6", "7"]]
+    assert [lane.gpus[0] for lane in lanes(5)] == ["4", "5", "6", "7", "4"]
 
 
 def test_booleans_are_two_points_and_the_table_tells_of_cut_episodes(cli):

@@ -1,11 +1,16 @@
 import csv
+import math
+import re
 from pathlib import Path
 
+import optuna
 import pytest
 
 from helpers import TINY, started, tiny, wait_until
+from ppo_mx.analysis.references import Reference
 from ppo_mx.cli.search_space import read_search_space
 from ppo_mx.cli.study import Study
+from ppo_mx.cli.trials import Outcome, Trial
 from ppo_mx.config.experiment import Experiment
 
 MODULE = f"""
@@ -38,10 +43,13 @@ def test_a_study_survives_a_kill_a_twin_and_failures_and_finds_the_best(cli):
     tune += ["--finalists=2", "--final-seeds=1", "--jobs=2", "--epochs=1"]
     with started(*tune) as process:
         wait_until(lambda: list(Path("study").glob("trial-*/config.json")))
-        assert "Another process" in cli(*tune).err
         process.kill()
-    outcome = cli(*tune)
-    assert (outcome.status, "Resuming trial-" in outcome.err) == (0, True)
+    with started(*tune, "--jobs=1") as twin:
+        outcome = cli(*tune, "--jobs=1")
+        said = outcome.err + twin.communicate()[1]
+    assert (outcome.status, twin.returncode, "Resuming trial-" in said) == (0, 0, True)
+    trained = re.findall(r"^(\S+) scored", said, re.MULTILINE)
+    assert len(trained) == len(set(trained))
     assert len(trials()) == 6
     assert {(row["dial"], row["state"], row["score"]) for row in trials() if row["state"] != "pruned"} <= {
         ("0", "fail", ""),
@@ -58,20 +66,72 @@ def test_a_study_survives_a_kill_a_twin_and_failures_and_finds_the_best(cli):
     assert "other ranges" in cli(*tune, "--search", "dial", "1:4").err
 
 
-def test_a_trial_below_the_median_is_stopped(tmp_path):
+@pytest.fixture
+def search(tmp_path, monkeypatch):
+    """A study whose runs are stood in for by `result(config)`, which gives a score or an Outcome."""
 
-    base = Experiment(tiny(total_steps=100))
-    study, stopped = Study(tmp_path, base, read_search_space({"epochs": "1:9"}, [], base.config), prune=True), []
-    for trial, level in zip(study.trials(7), [1, 2, 3, 4, 5, 9, 0], strict=True):
-        trial.folder.path.mkdir()
-        trial.folder.metrics.path.write_text(f"step,return_mean\n50,{level}\n")
-        stopped.append(study.should_stop(trial))
-        if not stopped[-1]:
-            trial.folder.checkpoints.path(100).mkdir(parents=True)
-            (trial.folder.path / "score.json").write_text(f'{{"step": 100, "mean_return": {level}}}')
-        study.record(trial)
-    assert stopped == [False] * 6 + [True]
-    assert [trial.state.name for trial in study.optuna.trials[-2:]] == ["COMPLETE", "PRUNED"]
+    def call(result, count, prune=False, envs=(), **space):
+        def run(trial, lane, held, should_stop):
+            yield
+            if isinstance(score := result(trial.experiment.config), Outcome):
+                return score
+            trial.folder.path.mkdir()
+            trial.folder.metrics.path.write_text(f"step,return_mean\n50,{score}\n")
+            if should_stop():
+                return Outcome.STOPPED
+            scores[trial.folder.path] = score
+            return Outcome.SCORED
+
+        monkeypatch.setattr(Trial, "run", run)
+        base = Experiment(tiny(total_steps=100))
+        study = Study(tmp_path, base, read_search_space(space, [], base.config), prune, dict(envs))
+        list(study.work(count, None))
+        return study
+
+    scores = {}
+    monkeypatch.setattr(Trial, "score", lambda trial: scores.get(trial.folder.path))
+    return call
+
+
+def states(study):
+    return [trial.state.name for trial in study.optuna.trials]
+
+
+def test_a_trial_below_the_median_is_stopped(search):
+    levels = iter([1, 2, 3, 4, 5, 9, 0])
+    assert states(search(lambda config: next(levels), 7, True, epochs="1:9")) == ["COMPLETE"] * 6 + ["PRUNED"]
+
+
+def test_the_search_leaves_a_region_that_fails(search):
+    study = search(lambda config: Outcome.FAILED if config.gamma > 0.75 else -abs(config.gamma - 0.6), 45, gamma="0:1")
+    assert states(study)[-20:].count("COMPLETE") >= 15
+
+
+def test_the_setting_that_matters_leads_though_half_the_trials_are_pruned(search):
+    study = search(
+        lambda config: math.sin(3 * config.gamma), 30, True, gamma="0:1", gae_lambda="0:1", value_weight="0:1"
+    )
+    assert states(study).count("PRUNED") >= 8
+    assert study.importances()["gamma"] > 0.5
+
+
+def test_a_trial_that_is_lost_to_a_full_disk_runs_again(search, tmp_path):
+    assert not search(lambda config: Outcome.LOST, 4, gamma="0:1").is_over()
+    with (tmp_path / "study.journal").open("a") as journal:
+        journal.write('{"op_code": 5, "torn')
+    assert states(search(lambda config: config.gamma, 4, gamma="0:1")) == ["COMPLETE"] * 4
+
+
+def test_a_trial_on_several_envs_scores_their_normalised_mean(search):
+    envs = {"CartPole-v1": Reference(0, 500), "Acrobot-v1": Reference(-500, 0)}
+    study = search(lambda config: 250 if config.env == "CartPole-v1" else -100, 1, envs=envs, gamma="0:1")
+    assert study.optuna.best_value == pytest.approx(0.65)
+
+
+def test_a_study_in_sqlite_goes_on(search, tmp_path):
+    old = optuna.create_study(storage=f"sqlite:///{tmp_path}/study.db", study_name="ppo_mx", direction="maximize")
+    old.optimize(lambda trial: 7 + 0 * trial.suggest_float("gamma", 0, 1), n_trials=2)
+    assert [trial.value for trial in search(lambda config: 1, 3, gamma="0:1").optuna.trials] == [7, 7, 1]
 
 
 @pytest.mark.parametrize(

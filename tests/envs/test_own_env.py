@@ -40,7 +40,9 @@ def pictures(shape, dtype=np.uint8):
             {"network": "conv", "observation_scale": 0.01},
             "conv on (3, 40, 40) float32, divided by 100",
         ),
-        (pictures((50, 41, 40)), {}, "conv on (40, 50, 41) uint8, divided by 255"),
+        (pictures((7, 7, 20)), {}, "small conv on (20, 7, 7) uint8, standardised"),
+        (pictures((20, 7, 7)), {}, "small conv on (20, 7, 7) uint8, standardised"),
+        (pictures((12, 70, 80)), {}, "conv on (12, 70, 80) uint8, divided by 255"),
         (pictures((50, 41, 40)), {"picture_layout": "channels_first"}, "conv on (50, 41, 40) uint8, divided by 255"),
         (pictures((7, 7, 3)), {}, "small conv on (3, 7, 7) uint8, standardised"),
         (
@@ -52,6 +54,14 @@ def pictures(shape, dtype=np.uint8):
 )
 def test_what_was_guessed_is_said(space, settings, said):
     assert describe_network(new_agent(tiny(**settings), space)) == said
+
+
+def test_planes_of_objects_come_last_and_other_shapes_are_not_guessed_at():
+    (leaf,) = new_agent(tiny(network="conv"), spaces.Box(0, 1, (10, 10, 10), bool)).spaces.observations.leaves
+    assert leaf.axes == (2, 0, 1)
+    for shape in ((50, 41, 40), (10, 10, 10), (4, 84, 4)):
+        with pytest.raises(ppo_mx.InputError, match="Set --picture-layout"):
+            new_agent(tiny(), pictures(shape))
 
 
 def giving(space, observation=None, reset=None, step=None):
@@ -82,6 +92,8 @@ ZEROS = np.zeros(3, np.float32)
         (giving(VECTORS, ZEROS, step=(ZEROS, 0, False, {})), "step returned 4 values"),
         (giving(VECTORS, ZEROS, step=(ZEROS, 0, False, False, None)), "None as its info"),
         (giving(VECTORS, ZEROS, step=(ZEROS, None, False, False, {})), "the reward None"),
+        (giving(VECTORS, ZEROS, step=(ZEROS, np.ones(2), False, False, {})), "no single number"),
+        (giving(spaces.Discrete(10**10), 0), "GB of memory"),
         (lambda: gym.wrappers.NormalizeObservation(Counter()), "Use --normalize-observations"),
     ],
 )
@@ -134,6 +146,19 @@ def test_info_keys_become_columns(train):
         [4],
         [None],
     )
+
+
+class SometimesSucceeding(Counter):
+    def step(self, action):
+        *results, _ = super().step(action)
+        return *results, {"is_success": True} if self.cue else {}
+
+
+def test_a_mean_over_some_episodes_is_not_the_mean(cli):
+    flags = ["--env-factory=test_own_env:SometimesSucceeding", "--info-keys=is_success", "--eval-interval=128"]
+    assert "no number in info['is_success']" in cli("train", "discrete", *TINY_FLAGS, *flags, "--run-dir=run").err
+    assert set(column("run", "is_success", "episodes")) == {1, None}
+    assert column("run", "is_success_mean")[-1] is column("run", "is_success_mean", "evaluations")[-1] is None
 
 
 class Cornered(Counter):
@@ -234,3 +259,52 @@ def test_masks_of_several_choices(train, space, mask, legal):
     with collecting(tiny(**settings)) as (collector, _):
         actions = collector.collect(np.random.default_rng(0), 0.5, 0).actions
     assert set(map(tuple, actions.reshape(-1, 2))) == legal
+
+
+@pytest.mark.parametrize(
+    ("space", "mask"),
+    [
+        (spaces.MultiDiscrete([2, 4]), [[1, 1, 1, 1], [1, 1]]),
+        (spaces.MultiDiscrete([3, 3]), np.ones((3, 2))),
+        (spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(3)), {"a": [1, 1, 1], "b": [1, 1]}),
+        (spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(2)), {"a": [1, 1, 1, 1]}),
+        (spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)]), ([1, 1, 1], [1, 1])),
+    ],
+    ids=str,
+)
+def test_a_mask_of_the_right_size_and_the_wrong_shape_is_refused(train, space, mask):
+    with pytest.raises(ppo_mx.InputError, match="A mask for"):
+        train(env_factory=lambda: Forbidding(space, mask), action_masks=True)
+
+
+class MaskedThreeWays(gym.Wrapper):
+    observation_space = spaces.Dict(time=spaces.Discrete(1), action_mask=spaces.MultiBinary(4))
+    action_space = spaces.Discrete(4)
+    seen = {"time": 0, "action_mask": np.int8([0, 1, 1, 1])}, {"action_mask": [1, 0, 1, 1]}
+
+    def reset(self, **options):
+        return self.seen
+
+    def step(self, action):
+        return self.seen[0], 0, False, False, self.seen[1]
+
+    def action_masks(self):
+        return [1, 1, 1, 0]
+
+
+def test_an_action_is_legal_only_if_every_mask_allows_it():
+    with collecting(tiny(env_wrappers=[MaskedThreeWays], action_masks=True)) as (collector, _):
+        assert set(collect(collector).actions.ravel()) == {2}
+
+
+@pytest.mark.parametrize(
+    ("observations", "actions", "settings"),
+    [
+        (spaces.Box(0, 1, (30_000,)), spaces.Discrete(2), {"baseline": "fitted"}),
+        (VECTORS, spaces.Discrete(100_000), {"num_envs": 1024, "horizon": 128}),
+    ],
+)
+def test_what_cannot_fit_in_memory_is_refused(train_on, monkeypatch, observations, actions, settings):
+    monkeypatch.setattr("ppo_mx.parallel.hardware.free_memory", lambda: 16e9)
+    with pytest.raises(ppo_mx.InputError, match="GB of memory"):
+        train_on(observations, actions, **settings)

@@ -37,8 +37,10 @@ def test_onnxruntime_agrees_with_load(cli, train_on, observations, actions, sett
     for size in (1, 7):
         batch = [observations.sample() for _ in range(size)]
         rows = batch if isinstance(observations, spaces.Box) else [spaces.flatten(observations, row) for row in batch]
-        inputs = np.array(rows, np.uint8 if observations.dtype == np.uint8 else np.float32)
-        chosen, values = session.run(["actions", "values"], {"observations": inputs})
+        inputs = {"observations": np.array(rows, np.uint8 if observations.dtype == np.uint8 else np.float32)}
+        if isinstance(observations, spaces.Dict):
+            inputs = dict(zip(("observations.a", "observations.b"), np.hsplit(inputs["observations"], 2), strict=True))
+        chosen, values = session.run(["actions", "values"], inputs)
         assert chosen == pytest.approx(policy.act(batch, deterministic=True), abs=1e-5)
         assert values == pytest.approx(policy.value(batch), rel=1e-3, abs=1e-4)
         assert actions.contains(chosen[0])

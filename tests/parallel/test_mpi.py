@@ -1,4 +1,6 @@
 import json
+import shlex
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -6,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import ppo_mx
+from command import PPO_MX
 from helpers import (
     ROOT,
     TINY_FLAGS,
@@ -21,6 +24,9 @@ from helpers import (
 from ppo_mx.parallel import hardware
 
 GFORKER = Path(sys.executable).with_name("mpiexec.gforker")
+MODULE = (
+    "import ppo_mx\nconfig = ppo_mx.Config(gamma={}, num_envs=2, horizon=32, total_steps=128, checkpoint_interval=1)"
+)
 
 
 def test_two_ranks_match_one_process_and_each_other():
@@ -59,6 +65,41 @@ def test_the_job_ends_whole_and_listens_on_no_socket(tmp_path, victim, number, s
         assert status < 0 or "ppo-mx resume run" in errors
         wait_until(lambda: all(map(is_gone, family)))
     assert ppo_mx.load("run").step == saved_steps("run")[-1]
+
+
+def test_a_schedulers_warning_to_every_process_saves_the_run():
+    flags = ["--total-steps=1e9", "--workers=2", "--env-workers=1", "--log-interval=1", "--run-dir=run"]
+    with started("train", "discrete", *TINY_FLAGS, *flags) as process:
+        wait_until(lambda: len(column("run", "step")) > 1)
+        for member in [*process.children(recursive=True), process]:
+            member.send_signal(signal.SIGUSR1)
+        assert process.wait(60) == 130
+    assert saved_steps("run")[-1] == column("run", "step")[-1] > 0
+
+
+@pytest.mark.parametrize(
+    ("command", "spoil", "message"),
+    [
+        ("train idea.py", lambda: Path("other/idea.py").unlink(), "On worker 1: There is no file idea.py"),
+        ("resume run", lambda: shutil.rmtree("other/run"), "On worker 1: run is not a run folder"),
+        ("train idea.py", lambda: Path("other/idea.py").write_text(MODULE.format(0.5)), "Worker 1 has gamma 0.5"),
+        (
+            "resume run --total-steps=256",
+            lambda: shutil.rmtree("other/run/checkpoints/step-0000000128"),
+            "Worker 1 has a checkpoint at step 64, but worker 0 has 128",
+        ),
+    ],
+    ids=["no module", "no run", "other module", "older checkpoint"],
+)
+def test_ranks_that_see_different_files_stop(cli, command, spoil, message):
+    Path("own").mkdir()
+    Path("own/idea.py").write_text(MODULE.format(0.9))
+    cli("train", "own/idea.py", "--run-dir=own/run")
+    shutil.copytree("own", "other")
+    spoil()
+    script = f'cd $([ "$PMI_RANK" = 0 ] && echo own || echo other) && exec {shlex.join(PPO_MX)} {command}'
+    result = run_process(GFORKER, "-n", 2, "sh", "-c", script)
+    assert (result.returncode, result.stderr.count(message)) == (2, 1)
 
 
 def test_one_task_of_a_scheduler_starts_workers(cli, monkeypatch):

@@ -36,13 +36,18 @@ def test_the_users_own_exception_passes_through(cli, monkeypatch):
     assert saved_steps("run") == [64]
 
 
+def test_wrong_input_that_shows_late_is_a_failed_run(cli, monkeypatch):
+    monkeypatch.setenv("FAULT", "shape")
+    assert (cli(*FAULTY).status, saved_steps("run")) == (1, [64])
+
+
 def test_an_exploding_loss_keeps_finite_weights(train, tmp_path):
     with pytest.raises(ppo_mx.RunError, match="NaN or infinite"):
         train(learning_rate=ppo_mx.Schedule.piecewise([(0, 0), (32, 1e30)]))
     assert abs(ppo_mx.load(tmp_path / "run").value([[0, 0, 0, 0]])) < 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
     [(LocalEnvs, "step", 25), (ShardedOptimizer, "step", 6), (archive, "to_bytes", 4)],

@@ -51,7 +51,7 @@ def test_schedules_are_logged(train):
 def test_schedules_apply(train, name):
     constant, falling = (
         train(label, **{"learning_rate": 0.05, name: value})
-        for label, value in (("constant", 0.05), ("falling", Schedule(0.05, 0, 32)))
+        for label, value in (("constant", 0.05), ("falling", Schedule(0.05, 0.001, 32)))
     )
     assert not np.array_equal(weights(constant), weights(falling))
 

@@ -85,3 +85,33 @@ def test_native_atari_resumes_exactly_across_games_and_seeded_resets(cli, monkey
     assert len({len(env["actions"]) for env in training["envs"]}) > 1
     assert cli("resume", run).err.splitlines()[1].startswith("step ")  # It has no doubt to tell.
     assert_same_run(run, ppo_mx.train(config, tmp_path / "calm"))
+
+
+def test_a_rate_that_has_fallen_to_zero_is_refused(cli, train):
+    run = train(learning_rate=Schedule(0.01, 0, 128))
+    for outcome in (cli("resume", run, "--total-steps=256"), cli("train", run, "--total-steps=256")):
+        assert (outcome.status, "nothing would be learned" in outcome.err) == (2, True)
+    assert ppo_mx.load(run).config.total_steps == 128
+
+
+def test_a_resume_names_a_function_that_kept_state_of_its_own(cli, train):
+    seen = []
+    run = train(rollout_hook=lambda rollout: seen.append(1), callbacks=stop_at(64))
+    assert "rollout_hook changed a variable that checkpoints cannot save" in cli("resume", run).err
+    run = train("tidy", rollout_hook=lambda rollout, state: state.update(seen=1), callbacks=stop_at(64))
+    assert "exact" not in cli("resume", run).err
+
+
+def test_one_command_starts_a_run_and_resumes_it(cli, train, tmp_path):
+    module = tmp_path / "idea.py"
+    module.write_text(f"import ppo_mx\nconfig = ppo_mx.Config(**{TINY}, checkpoint_interval=64)")
+    line = ["train", module, "--run-dir=run", "--resume"]
+    assert cli(*line).out == "run\n"
+    assert "is finished" in cli(*line).err
+    shutil.rmtree(RunFolder("run").checkpoints.path(128))
+    assert "has gamma 0.99, not 0.5" in cli(*line, "--gamma=0.5").err
+    assert "Resuming at step 64" in cli(*line).err
+    assert_same_run(tmp_path / "run", train("calm"))
+    module.write_text(module.read_text() + "\nNEW = 1")
+    assert "has other code" in cli(*line).err
+    assert "needs --run-dir" in cli("train", module, "--resume").err

@@ -32,11 +32,13 @@ def test_two_trainers_cannot_share_a_folder(train, tmp_path):
 
 @pytest.mark.parametrize("name", ["policy", "training"])
 @pytest.mark.parametrize("damage", [lambda data: data[:100], lambda data: data[:-1] + bytes([data[-1] ^ 1])])
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(cli, train, name, damage):
+def test_a_damaged_checkpoint_is_never_scored_and_a_resume_takes_the_one_before(cli, train, name, damage):
     run = train(checkpoint_interval=64)
     file = RunFolder(run).checkpoints.path(128) / f"{name}.safetensors"
     file.write_bytes(damage(file.read_bytes()))
-    assert ppo_mx.load(run).step == (64 if name == "policy" else 128)
+    outcome, older = cli("evaluate", run), RunFolder(run).checkpoints.path(64) / "policy.safetensors"
+    assert (outcome.status, f"name its file: {older}" in outcome.err) == ((2, True) if name == "policy" else (0, False))
+    assert cli("evaluate", older).out.startswith("Step 64,")
     assert f"{file} is damaged" in cli("resume", run).err
     assert_same_run(run, train("calm"))
 

@@ -20,6 +20,7 @@ from helpers import (
     update,
     weights,
 )
+from ppo_mx import ppo_loss
 from ppo_mx.arrays import ungrouped
 from ppo_mx.networks import ActorCritic
 from ppo_mx.runtime import open_runtime
@@ -136,6 +137,12 @@ def test_buffers_that_the_device_does_not_share_give_the_same_run(train, monkeyp
     shared = train("shared", minibatch_size=12)
     monkeypatch.setattr("ppo_mx.algorithm.agent.context", lambda *_: mx.cpu(1))  # It takes the path of a GPU.
     assert weights(train(minibatch_size=12)) == pytest.approx(weights(shared), abs=1e-6)
+
+    def making_an_array(F, data, config):
+        return {"loss": ppo_loss(F, data, config)["loss"] + F.zeros(len(data.values))}
+
+    eager = train("eager", minibatch_size=12, eager=True, loss_function=making_an_array)
+    assert weights(eager) == pytest.approx(weights(shared), abs=1e-5)
 
 
 @needs_bfloat16

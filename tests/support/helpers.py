@@ -56,7 +56,8 @@ def random_batch(agent, size):
     rng, codec, scheduled = np.random.default_rng(0), agent.spaces.observations, scheduled_values(agent.config, 0)
     inputs = agent.blank_inputs(size) | codec.encode(codec.examples(size))
     chosen = agent.act(inputs, rng, scheduled["epsilon"], agent.config.epsilon_rule == "greedy")
-    batch = inputs | {"actions": chosen["actions"], "old_outputs": chosen["outputs"], "old_values": chosen["values"]}
+    values = agent.values(inputs, np.zeros(size))
+    batch = inputs | {"actions": chosen["actions"], "old_outputs": chosen["outputs"], "old_values": values}
     batch |= dict(zip(["advantages", "value_targets", "rewards"], rng.normal(size=(3, size)), strict=True))
     return Batch._of(batch | {"old_log_probs": old_log_probs(agent, batch, scheduled["epsilon"])})
 

@@ -148,8 +148,7 @@ class Faulty(Counter):
         if fault == "hang":
             Path(os.environ["HANG_MARKER"]).touch()
             time.sleep(600)
-        if fault == "observation":
-            observation = observation + np.inf
+        observation = {"observation": observation + np.inf, "shape": np.zeros(2)}.get(fault, observation)
         return observation, np.nan if fault == "reward" else reward, *rest
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from tyro.conf import Positional
 
-from ppo_mx.analysis.runs import find_runs, group_seeds
+from ppo_mx.analysis.runs import Run, find_runs, group_runs
 from ppo_mx.cli.flags import parse_options
 from ppo_mx.cli.outputs import output_file
 from ppo_mx.cli.presets import Presets
@@ -15,7 +15,7 @@ from ppo_mx.extras import require_extra
 
 @dataclass(frozen=True)
 class Options:
-    """Draw a metric. Runs that differ only in seed form one curve, with a 95% bootstrap interval."""
+    """Draw a metric. Runs that differ only in seed form one curve."""
 
     runs: Positional[list[Path]]
     """Run folders, finished or not, or folders that hold them."""
@@ -30,7 +30,7 @@ class Options:
 def main(arguments: list[str], presets: Presets) -> None:
     options = parse_options(Options, "plot", arguments)
     require_extra("plot", "plot")
-    groups = group_seeds(find_runs(options.runs))
+    groups = group_runs([Run.read(folder) for folder in find_runs(options.runs)])
     from ppo_mx.analysis.figure import plot
 
     with output_file(options.output, (".png", ".svg", ".pdf")) as draft:

@@ -1,20 +1,23 @@
 """ppo-mx sweep"""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from tyro.conf import UseAppendAction, arg
 
+from ppo_mx.analysis.runs import Run, group_runs
 from ppo_mx.cli.flags import split_preset
 from ppo_mx.cli.grid import default_folder, plan_trials, read_grid, read_seeds
 from ppo_mx.cli.outputs import output_file
 from ppo_mx.cli.presets import Presets, StartOptions
-from ppo_mx.cli.trials import Trial, holding, job_count, run_trials
+from ppo_mx.cli.trials import Outcome, Queue, job_count, taking_turns, work_side_by_side
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.extras import require_extra
 from ppo_mx.messages import printing_to_stderr, say
-from ppo_mx.run_folder.folder import RunFolder
+from ppo_mx.run.identity import refuse_other_run
+from ppo_mx.run_folder.folder import CONFIG, RunFolder
 
 
 @dataclass(frozen=True)
@@ -43,29 +46,40 @@ def main(arguments: list[str], presets: Presets) -> None:
         trials = plan_trials(experiment, seeds, grid, folder)
     jobs = job_count(options.jobs, [trial.experiment.config for trial in trials])
     for trial in trials:
-        trial.refuse_other_run("--sweep-dir")
+        refuse_other_run(trial.folder, trial.experiment, "--sweep-dir")
 
-    with holding(folder):
-        unfinished = [trial for trial in trials if trial.score() is None]
-        say(f"Sweeping in {folder}: {len(trials) - len(unfinished)} of {len(trials)} runs are finished.")
-        run_trials(iter(unfinished), jobs)
-        _report(trials, folder)
-    if failed := sum(trial.score() is None for trial in trials):
+    queue = Queue(trials)
+    say(f"Sweeping in {folder}: {len(trials) - len(queue.pending)} of {len(trials)} runs are finished.")
+    work_side_by_side(queue.work, jobs)
+    with taking_turns(folder):
+        _report(folder)
+    if queue.pending:
+        say(f"Other commands are training {len(queue.pending)} runs. The last to end leaves the whole table.")
+    if failed := sum(outcome != Outcome.SCORED for outcome in queue.outcomes.values()):
         raise RunError(f"{failed} of {len(trials)} runs failed. Their logs are in {folder}.")
 
 
-def _report(trials: list[Trial], folder: Path) -> None:
-    from ppo_mx.analysis import figure, formats, scores
+def _report(folder: Path) -> None:
+    """Of every run in the folder, whichever command trained it."""
+    from ppo_mx.analysis import figure, formats
+    from ppo_mx.analysis.sweep_table import SweepTable
 
-    groups: dict[str, list[RunFolder]] = {trial.label: [] for trial in trials}
-    for trial in trials:
-        if trial.score() is not None:
-            groups[trial.label].append(trial.folder)
-    print(formats.as_text(scores.sweep_table(groups)))
+    found = sorted(folder.glob(f"*seed=*/{CONFIG}"), key=lambda path: _in_natural_order(path.parent.name))
+    groups = group_runs([Run.read(RunFolder(path.parent)) for path in found])
+    table = SweepTable(groups)
+    print(formats.as_text(table.table()))
+    for reason in table.left_out:
+        print(f"Left out: {formats.printable(reason)}.")
     with output_file(folder / "scores.csv", (".csv",)) as draft:
-        draft.write_text(formats.as_csv(scores.sweep_numbers(groups)) + "\n", encoding="utf-8")
+        draft.write_text(formats.as_csv(table.numbers()) + "\n", encoding="utf-8")
     try:
         with output_file(folder / "curves.png", (".png",)) as draft:
             figure.plot(groups, "return_mean", "steps", draft)
     except InputError as nothing_to_draw:
         say(f"There is no plot. {nothing_to_draw}")
+
+
+def _in_natural_order(name: str) -> list[Any]:
+    return [
+        float(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+(?:\.\d+)?(?:e-?\d+)?)", name))
+    ]

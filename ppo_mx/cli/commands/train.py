@@ -16,11 +16,13 @@ class Options(StartOptions):
 
     run_dir: Path | None = None
     """The exact run folder. By default a new one under runs/."""
+    resume: bool = False
+    """If --run-dir holds a run of the same settings and code, go on with it. A requeued job can repeat its line."""
 
 
 def main(arguments: list[str], presets: Presets) -> None:
     options, experiment = presets.parse(Options, "train", *split_preset("train", arguments))
     with printing_to_stderr():
-        run_dir = train_experiment(experiment, options.run_dir)
+        run_dir = train_experiment(experiment, options.run_dir, options.resume)
     if speaks_for_job():
         print(run_dir)

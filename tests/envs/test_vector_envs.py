@@ -1,0 +1,164 @@
+import json
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from ale_py.vector_env import AtariVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+import ppo_mx
+from frozen_presets.cartpole import config as cartpole
+from helpers import TINY_FLAGS, assert_same_run, collect, collecting, column, stop_at, tiny
+from ppo_mx import extras
+from ppo_mx.run_folder.folder import RunFolder
+from toy_envs import Counter, Endless
+
+
+class Timed(Endless):
+    """A time limit cuts it after three steps. Only the action time % 2 is legal, and in the end none is."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    render_mode = "rgb_array"
+
+    def step(self, action):
+        assert self.action_masks()[action]
+        return *super().step(action)[:3], self.time == 3, {"time": self.time}
+
+    def action_masks(self):
+        return np.array([self.time in (0, 2), self.time == 1])
+
+    def render(self):
+        return np.zeros((16, 16, 3), np.uint8)
+
+
+def vector_of_timed(num_envs, mode):
+    return SyncVectorEnv([Timed] * num_envs, autoreset_mode=mode)
+
+
+def timed(mode, **settings):
+    keys = {"info_keys": "time", "step_info_keys": "time", "action_masks": True, "memory": "gru", "memory_size": 2}
+    return {"env_factory": vector_of_timed, "env_kwargs": {"mode": mode.value}, **keys, **settings}
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_step_that_only_resets_is_no_sample_and_a_time_limit_bootstraps(cli, train, mode):
+    def hook(rollout, predict):
+        valid = rollout.valid[:, 0]
+        assert valid.tolist() == [mode != AutoresetMode.NEXT_STEP or time % 4 != 3 for time in range(12)]
+        times = np.arange(valid.sum()) % 3
+        for seen in (rollout.observations[..., 0], rollout.times, rollout.next_observations[..., 0] - 1):
+            assert seen[valid, 0].tolist() == times.tolist()
+        assert (rollout.info["time"][valid, 0] - 1).tolist() == times.tolist()
+        assert rollout.ended[valid, 0].tolist() == (times == 2).tolist()
+        assert not rollout.terminated.any()
+        assert not rollout.states[valid, 0][times == 0].any()
+        following = predict(rollout.next_observations, rollout.next_states).values
+        assert rollout.next_values[valid] == pytest.approx(following[valid], abs=1e-5)
+
+    run = train(rollout_hook=hook, total_steps=1, horizon=12, **timed(mode))
+    assert column(run, "step") == [18 if mode == AutoresetMode.NEXT_STEP else 24]
+    assert {tuple(column(run, name, "episodes")[:6]) for name in ("return", "length", "time")} == {(3,) * 6}
+    for cap, length in ((9, 3), (2, 2)):
+        score = ppo_mx.evaluate(run, episodes=3, max_steps=cap)
+        assert (score["lengths"], score["returns"], score["capped"]) == ([length] * 3, [length] * 3, 3)
+    assert cli("record", run, "--output=play.gif", "--episodes=2").status == 0
+
+
+@pytest.mark.parametrize("settings", [{"workers": 2}, {"env_workers": 2}], ids=str)
+def test_workers_share_a_vector_env_and_a_resume_says_that_episodes_begin_afresh(train, settings):
+    run = train(**timed(AutoresetMode.NEXT_STEP, num_envs=3, total_steps=36, **settings))
+    assert "a vector env cannot be replayed" in RunFolder(ppo_mx.resume(run, total_steps=72)).starts()[-1]["doubts"][0]
+    assert column(run, "length", "episodes") == [3] * 24
+
+
+@pytest.mark.parametrize("kind", ["gymnasium", "envpool"])
+def test_cartpole_is_learned_by_its_id(cli, kind):
+    run = ppo_mx.train(cartpole.replace(vector_env=kind, total_steps=25_000, eval_interval=0), "run", quiet=True)
+    assert column(run, "return", "episodes") == column(run, "length", "episodes")
+    assert ppo_mx.evaluate(run, episodes=13)["mean_return"] > 200
+    score = ppo_mx.evaluate(run, episodes=13, max_steps=7)
+    assert (score["lengths"], score["capped"]) == ([7] * 13, 13)
+    assert cli("record", run, "--output=play.gif", "--max-steps=3").status == 0
+
+
+def pool(num_envs):
+    import envpool
+
+    return gym.wrappers.vector.RecordEpisodeStatistics(envpool.make("Pendulum-v1", "gymnasium", num_envs=num_envs))
+
+
+def test_the_runs_seed_reaches_a_pool_from_a_factory(train):
+    def first_observations(seed):
+        with collecting(tiny(env_factory=pool, seed=seed)) as (collector, _):
+            return collect(collector).inputs["observations"][0].tolist()
+
+    assert first_observations(1) == first_observations(1) != first_observations(2)
+    assert_same_run(train("once", env_factory=pool), train("again", env_factory=pool))
+
+
+def test_a_vector_of_a_fixed_size_is_evaluated_as_it_is(train):
+    run = train(env_factory=lambda: gym.make_vec("CartPole-v1", 2), callbacks=stop_at(1))
+    assert [len(ppo_mx.evaluate(run, episodes=count)["returns"]) for count in (1, 5)] == [1, 5]
+
+
+def test_ale_pys_own_vector_env_gives_the_raw_score_and_the_learner_its_sign():
+    def games(num_envs):
+        return AtariVectorEnv("ms_pacman", num_envs, img_height=36, img_width=36, max_num_frames_per_episode=500)
+
+    with collecting(tiny(env_factory=games, num_envs=1, horizon=130, hidden_sizes=4)) as (collector, _):
+        rollout = collect(collector)
+    (episode,) = rollout.episodes
+    assert episode.score == 10 * rollout.rewards[: episode.time + 1].sum() > 0
+
+
+class TwoRewards(gym.vector.VectorWrapper):
+    def step(self, actions):
+        observations, rewards, *rest = self.env.step(actions)
+        return observations, np.stack([rewards, rewards], axis=1), *rest
+
+
+def wrapped(wrapper, *arguments):
+    return {"env_factory": lambda num_envs: wrapper(SyncVectorEnv([Counter] * num_envs), *arguments)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"env_factory": lambda: SyncVectorEnv([Counter] * 3)}, "holds 3 envs, and this process needs 2"),
+        (wrapped(gym.wrappers.vector.NormalizeReward), "Use --scale-rewards"),
+        (wrapped(gym.wrappers.vector.NormalizeObservation), "Use --normalize-observations"),
+        (wrapped(gym.wrappers.vector.ClipReward, 0, 0.5), "hides the raw score"),
+        (wrapped(TwoRewards), "must be a single number"),
+        (wrapped(lambda env: env) | {"paths": 2}, "paths needs single envs"),
+        (
+            {
+                "env_factory": lambda num_envs: gym.make_vec(
+                    "Acrobot-v1", num_envs, wrappers=[gym.wrappers.NormalizeReward]
+                )
+            },
+            "Use --scale-rewards",
+        ),
+        ({"vector_env": "envpool", "env": "CartPol-v1"}, "EnvPool has no env 'CartPol-v1'. Did you mean CartPole-v1"),
+        ({"vector_env": "envpool", "env_kwargs": {"wind": 1}}, "does not take these env_kwargs"),
+        ({"vector_env": "envpool", "env": "Pong-v5", "env_kwargs": {"reward_clip": True}}, "hides the raw score"),
+        ({"vector_env": "gymnasium", "env": "Acrobot-v1"}, "no vector entry point"),
+        (
+            {"vector_env": "gymnasium", "env_wrappers": "TimeLimit(max_episode_steps=5)"},
+            "is for a single Gymnasium env",
+        ),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_work(train, tmp_path, settings, message):
+    with pytest.raises(ppo_mx.InputError, match=message):
+        train(**settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_missing_envpool_is_named(cli, monkeypatch):
+    monkeypatch.setitem(extras.MODULES, "envpool", ["not_installed"])
+    assert "pip install '.[envpool]'" in cli("train", "discrete", *TINY_FLAGS, "--vector-env=envpool").err
+
+
+def test_the_protocol_names_the_engine(cli, train):
+    score = json.loads(cli("evaluate", train(), "--set", "vector_env=gymnasium", "--json").out)
+    assert score["origin"]["protocol"]["vector_env"] == "gymnasium"

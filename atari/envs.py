@@ -10,12 +10,12 @@ from atari.wrappers import FrameSkip, FrameStack, FreshStart, LearnerSignals, Ra
 
 
 def make_env(
-    config: AtariConfig, render_mode: str | None = None, num_envs: int | None = None, threads: int = 1
+    config: AtariConfig, render_mode: str | None = None, num_envs: int | None = None
 ) -> gym.Env | gym.vector.VectorEnv:
     """One game in our wrappers. Given `num_envs`, and with the native back end, a vector env of that many."""
     config = config._settled()
     if num_envs and config._has_pausable_envs():
-        return NativeAtari(config, num_envs, threads)
+        return NativeAtari(config, num_envs)
     switches = {name: getattr(config, name) for name in ("full_action_space", "mode", "difficulty")}
     emulator = Emulator(
         find_game(config.env).rom, config.sticky_actions or 0.0, config.grayscale, render_mode, **switches

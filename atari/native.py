@@ -17,16 +17,17 @@ from atari.signals import learner_signals, lost_life
 from atari.wrappers import crop
 
 # A seeded reset reloads the ROM, which takes as long as 400 steps. But a resume replays all steps since the last one.
-REPLAYED_STEPS, FEWEST_STEPS_BETWEEN_SEEDS = 96_000, 4500
-UNSEEDED = -1
+REPLAYED_STEPS, FEWEST_STEPS_BETWEEN_SEEDS = 96_000, 3000
+UNSEEDED, FULL_STRENGTH = -1, np.ones(1, np.float32)
 Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
-def _vector_env(config: AtariConfig, num_envs: int, threads: int) -> Any:
+def _game(config: AtariConfig) -> Any:
+    """ale-py steps all of a vector's games. In a vector of its own a game can rest, as in a replay or an evaluation."""
     return AtariVectorEnv(
         find_game(config.env).rom,
-        num_envs,
-        num_threads=threads,
+        num_envs=1,
+        num_threads=1,
         autoreset_mode=AutoresetMode.SAME_STEP,
         max_num_frames_per_episode=config.max_frames,
         repeat_action_probability=config.sticky_actions or 0.0,
@@ -51,13 +52,9 @@ class NativeAtari(VectorEnv):
 
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
 
-    def __init__(self, config: AtariConfig, num_envs: int, threads: int) -> None:
+    def __init__(self, config: AtariConfig, num_envs: int) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
-        # ale-py steps all of a vector's games. With a thread for each, each gets a vector, and rests when left out.
-        self._size = 1 if threads >= num_envs else num_envs
-        self._vectors = [
-            _vector_env(config, self._size, min(threads, self._size)) for _ in range(num_envs // self._size)
-        ]
+        self._vectors = [_game(config) for _ in range(num_envs)]
         self._config, self.num_envs = config, num_envs
         self.steps_between_seeds = max(REPLAYED_STEPS // config.num_envs, FEWEST_STEPS_BETWEEN_SEEDS)
         first = self._vectors[0]
@@ -80,15 +77,10 @@ class NativeAtari(VectorEnv):
         return self.reset_some([UNSEEDED] * self.num_envs if seeds is None else seeds, range(self.num_envs))
 
     def reset_some(self, seeds: Sequence[int], positions: Sequence[int]) -> tuple[np.ndarray, dict[str, Any]]:
-        """The first reset must be of all games. Positions rise."""
         rows = np.array(positions)
-        if self._size == 1:
-            results = [self._vectors[row].ale.reset([0], [seed]) for row, seed in zip(rows, seeds, strict=True)]
-            stacks, lives = np.concatenate([stack for stack, _ in results]), [info["lives"][0] for _, info in results]
-        else:
-            stacks, info = self._vectors[0].ale.reset(rows, np.array(seeds))
-            stacks, lives = stacks[rows], info["lives"][rows]
-        self._lives[rows] = lives
+        results = [self._vectors[row].ale.reset([0], [seed]) for row, seed in zip(rows, seeds, strict=True)]
+        stacks = np.concatenate([stack for stack, _ in results])
+        self._lives[rows] = [info["lives"][0] for _, info in results]
         self._starts.begin_games(rows)
         return self._arrange(stacks), {"lives": self._lives[rows]}
 
@@ -97,19 +89,20 @@ class NativeAtari(VectorEnv):
 
     def _emulate(self, actions: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
         """Stacks, rewards, terminated, truncated, lives, and the last stacks of games that ended."""
-        all_actions = np.zeros(self.num_envs, np.int64)
-        all_actions[rows] = actions
-        numbers = rows if self._size == 1 else [0]
-        for number in numbers:
-            self._vectors[number].ale.send(all_actions[number : number + self._size], np.ones(self._size, np.float32))
-        received = [self._vectors[number].ale.recv() for number in numbers]
-        results = [[*arrays, info["lives"], info.get("final_obs", arrays[0])] for *arrays, info in received]
-        if self._size == 1:
-            return [np.concatenate(column) for column in zip(*results, strict=True)]
-        return results[0] if len(rows) == self.num_envs else [column[rows] for column in results[0]]
+        games = [self._vectors[row].ale for row in rows.tolist()]
+        for game, action in zip(games, actions.astype(np.int64)[:, None], strict=True):
+            game.send(action, FULL_STRENGTH)
+        received = [game.recv() for game in games]
+        columns = [
+            np.concatenate(column) for column in zip(*((*step[:4], step[4]["lives"]) for step in received), strict=True)
+        ]
+        has_ending = any("final_obs" in step[4] for step in received)
+        return [
+            *columns,
+            np.concatenate([step[4].get("final_obs", step[0]) for step in received]) if has_ending else columns[0],
+        ]
 
     def step_some(self, actions: np.ndarray, positions: Sequence[int]) -> Step:
-        """A game that is left out may idle on, so it must be reset before it is played again."""
         if actions.min() < 0 or actions.max() >= self.single_action_space.n:  # type: ignore[attr-defined]
             raise ValueError(f"The actions {actions} are not all in {self.single_action_space}.")  # ale-py would hang.
         config, rows = self._config, np.array(positions)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import multiprocessing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from statistics import fmean
 from threading import Barrier
@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks.measure import preset_config, print_table
 from ppo_mx.algorithm.agent import Agent
+from ppo_mx.cli.flags import parse_settings
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.envs.open import open_envs
 from ppo_mx.parallel.hardware import core_count, cpu_flags, limited_threads
@@ -58,9 +59,9 @@ def _operations_per_second(precision: str, start_together: Barrier) -> float:
         return 2 * SIDE**3 * _rate(lambda: product().wait_to_read(), start_together)
 
 
-def _seconds_per_step(preset: str, start_together: Barrier) -> dict[str, float]:
+def _seconds_per_step(preset: str, flags: Sequence[str], start_together: Barrier) -> dict[str, float]:
     """On one core: the env's, and the arithmetic's in each precision."""
-    config = preset_config(preset)
+    config = parse_settings(preset_config(preset), flags)
     with limited_threads(1), closing(open_envs(Experiment(config), plan_envs(config))) as envs:
         rng, actions, everyone = np.random.default_rng(0), envs.spaces.actions, range(config.num_envs)
         envs.reset()
@@ -73,12 +74,12 @@ def _seconds_per_step(preset: str, start_together: Barrier) -> dict[str, float]:
     return {"env": env_seconds} | {name: operations / rate for name, rate in rates.items()}
 
 
-def print_limits(preset: str) -> None:
+def print_limits(preset: str, flags: Sequence[str]) -> None:
     """Cores may share their arithmetic units, so all of them are also timed at once."""
     rows, processes = [], multiprocessing.get_context("spawn")
     for cores in sorted({1, core_count()}):
         with processes.Manager() as manager, processes.Pool(cores) as pool:
-            each = pool.starmap(_seconds_per_step, [(preset, manager.Barrier(cores))] * cores, chunksize=1)
+            each = pool.starmap(_seconds_per_step, [(preset, flags, manager.Barrier(cores))] * cores, chunksize=1)
         seconds = {name: fmean(times[name] for times in each) for name in each[0]}
         env = seconds.pop("env")
         rows += [

@@ -1,6 +1,6 @@
 """Time a peer on the work of one of our presets. It runs in the peer's own venv.
 
-Usage: python peer.py SETTINGS_JSON AGENT_CLASS THREADS {DummyVecEnv,SubprocVecEnv}
+Usage: python peer.py SETTINGS_JSON AGENT_CLASS THREADS {DummyVecEnv,SubprocVecEnv,EnvPool}
 """
 
 import json
@@ -31,11 +31,42 @@ class Clock(BaseCallback):
         return True
 
 
+class Pool(vec_env.VecEnv):
+    """EnvPool as Stable-Baselines3 wants it: an env that ends is reset in the same step."""
+
+    def __init__(self, env_id: str, num_envs: int) -> None:
+        import envpool
+
+        self._pool = envpool.make(env_id, "gymnasium", num_envs=num_envs, num_threads=len(os.sched_getaffinity(0)))
+        super().__init__(num_envs, self._pool.observation_space, self._pool.action_space)
+
+    def reset(self) -> Any:
+        return self._pool.reset()[0]
+
+    def step_async(self, actions: Any) -> None:
+        self._pool.send(actions)
+
+    def step_wait(self) -> Any:
+        observations, rewards, terminated, truncated, _ = self._pool.recv()
+        ended, infos = terminated | truncated, [dict[str, Any]() for _ in rewards]
+        for row in ended.nonzero()[0]:
+            infos[row] = {"terminal_observation": observations[row].copy(), "TimeLimit.truncated": truncated[row]}
+            observations[row] = self._pool.reset(row[None])[0][0]
+        return observations, rewards, ended, infos
+
+    def get_attr(self, *arguments: Any, **keywords: Any) -> list[None]:
+        return [None] * self.num_envs
+
+    close = set_attr = env_method = env_is_wrapped = get_attr
+
+
 def make_agent(
     settings: dict[str, Any], agent: str = "stable_baselines3.PPO", vector_env: str = "DummyVecEnv", **more: Any
 ) -> Any:
-    options = {"n_envs": settings["num_envs"], "seed": 1, "vec_env_cls": getattr(vec_env, vector_env)}
-    if "frame_stack" in settings:
+    options = {"n_envs": settings["num_envs"], "seed": 1, "vec_env_cls": getattr(vec_env, vector_env, None)}
+    if vector_env == "EnvPool":
+        policy, envs = "MlpPolicy", Pool(settings["env"], settings["num_envs"])
+    elif "frame_stack" in settings:
         games = env_util.make_atari_env(f"{settings['env']}NoFrameskip-v4", **options)
         policy, envs = "CnnPolicy", vec_env.VecFrameStack(games, settings["frame_stack"])
     else:
@@ -46,6 +77,8 @@ def make_agent(
     if settings["memory"] == "lstm":  # Its LSTM comes before the dense layers and ours after them, at equal sizes.
         sizes = {"lstm_hidden_size": settings["memory_size"], "net_arch": settings["hidden_sizes"]}
         policy, more = "MlpLstmPolicy", more | {"policy_kwargs": sizes}
+    elif settings["activation"] == "relu" and policy == "MlpPolicy":
+        more = more | {"policy_kwargs": {"activation_fn": torch.nn.ReLU}}
     rate = settings["learning_rate"]
     return pkgutil.resolve_name(agent)(
         policy,

@@ -1,6 +1,7 @@
 """Time ppo_mx and its peers in turns, on the same work: python -m benchmarks.speed"""
 
 import json
+import os
 import subprocess
 import venv
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import tyro
 
 from benchmarks.limits import print_limits
 from benchmarks.measure import Measurement, measure, preset_config, print_table, watch
+from ppo_mx.cli.flags import parse_settings
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.messages import say
 from ppo_mx.parallel.hardware import core_count
@@ -20,9 +22,12 @@ from ppo_mx.run_folder.provenance import hardware
 PEER_PACKAGES = (
     ["torch==2.13.0"],
     ["stable-baselines3==2.9.2", "sb3-contrib", "sbx-rl", "gymnasium[atari,mujoco]", "opencv-python-headless"],
+    ["envpool", "rltools"],
 )
 SB3, SBX, RECURRENT = "stable_baselines3.PPO", "sbx.PPO", "sb3_contrib.RecurrentPPO"
+SB3_ON_ENVPOOL, RLTOOLS = f"{SB3} on EnvPool", "RLtools"
 IDEA = str(Path(__file__).parents[1] / "experiments/ideas/dual_clip.py")
+ENVPOOL = ("--vector-env=envpool",)
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,9 @@ class Work:
     steps: int
     variants: tuple[Variant, ...] = (Variant("default"),)
     peers: tuple[str, ...] = (SB3,)
+    flags: tuple[str, ...] = ()
+    """For both sides."""
+    cores: int | None = None
 
 
 WORKS = (
@@ -56,8 +64,43 @@ WORKS = (
             Variant("the atari-fast preset", preset="atari-fast", length=2),
         ),
     ),
-    Work("cartpole", 30_720, peers=(SB3, SBX)),
-    Work("mujoco", 24_576, (Variant("default"), Variant("two workers", ("--workers=2",)))),
+    Work(
+        "cartpole",
+        30_720,
+        (
+            Variant("default"),
+            Variant("two workers", ("--workers=2",)),
+            Variant("Gymnasium's vector env", ("--vector-env=gymnasium",)),
+            Variant("EnvPool", ENVPOOL),
+            Variant("EnvPool, two workers", (*ENVPOOL, "--workers=2")),
+        ),
+        peers=(SB3, SB3_ON_ENVPOOL, SBX),
+    ),
+    Work(
+        "continuous",
+        24_576,
+        (
+            *(Variant("default"), Variant("two workers", ("--workers=2",))),
+            *(Variant("EnvPool", ENVPOOL), Variant("EnvPool, two workers", (*ENVPOOL, "--workers=2"))),
+        ),
+        peers=(SB3, SB3_ON_ENVPOOL),
+        flags=("--env=Hopper-v5", "--horizon=256"),
+    ),
+    Work(
+        "pendulum",
+        40_960,
+        (Variant("default"), Variant("EnvPool", ENVPOOL)),
+        peers=(SB3, RLTOOLS),
+        # RLtools' own network, and no running statistics.
+        flags=(
+            "--horizon=256",
+            "--minibatch-size=256",
+            "--activation=relu",
+            "--no-normalize-observations",
+            "--no-scale-rewards",
+        ),
+        cores=1,
+    ),
     Work(
         "discrete",
         20_480,
@@ -79,14 +122,16 @@ class Peer:
     threads: int
     vector_env: str
 
-    def measure(self, preset: str, steps: int) -> Measurement:
+    def measure(self, work: Work, steps: int) -> Measurement:
         """The first iteration, in which SBX compiles, counts as start-up."""
-        settings = json.dumps(Experiment(preset_config(preset).replace(total_steps=steps)).to_data())
-        script = Path(__file__).with_name("peer.py")
-        began, peak, output = watch(
-            [str(self.python), str(script), settings, self.agent, str(self.threads), self.vector_env], {}
+        settings = json.dumps(
+            Experiment(parse_settings(preset_config(work.preset), work.flags).replace(total_steps=steps)).to_data()
         )
-        _, (warm_step, warm_time), *_, (last_step, last_time) = json.loads(output)
+        script = Path(__file__).with_name("peer_rltools.py" if self.agent == RLTOOLS else "peer.py")
+        began, peak, output = watch(
+            [str(self.python), str(script), settings, self.agent.split()[0], str(self.threads), self.vector_env], {}
+        )
+        _, (warm_step, warm_time), *_, (last_step, last_time) = json.loads(output.splitlines()[-1])
         return Measurement((last_step - warm_step) / (last_time - warm_time), peak, warm_time - began)
 
 
@@ -103,12 +148,14 @@ def peer_choices(python: Path, agent: str, work: Work) -> list[Peer]:
     """Each thread count, with the vector env that wins a short trial. On a noisy machine that trial can mislead."""
 
     def trial(peer: Peer) -> float:
-        return peer.measure(work.preset, work.steps * 3 // 8).steps_per_second
+        return peer.measure(work, work.steps * 3 // 8).steps_per_second
 
-    return [
-        max((Peer(python, agent, threads, vector_env) for vector_env in ("DummyVecEnv", "SubprocVecEnv")), key=trial)
+    kinds = ["EnvPool"] if agent == SB3_ON_ENVPOOL else ["DummyVecEnv", "SubprocVecEnv"][: 1 + (core_count() > 1)]
+    choices = [
+        [Peer(python, agent, threads, kind) for kind in kinds]
         for threads in sorted({1, max(core_count() // 2, 1), core_count()})
     ]
+    return [max(peers, key=trial) if len(peers) > 1 else peers[0] for peers in choices]
 
 
 def median_speed(runs: list[Measurement]) -> float:
@@ -131,14 +178,18 @@ def describe(name: str, runs: list[Measurement], by_peer: list[list[Measurement]
     ]
 
 
-def main(rounds: int = 3, only: tuple[str, ...] = (), peer_venv: Path = Path(".venv-peer")) -> None:
+def main(
+    rounds: int = 3, only: tuple[str, ...] = (), limits: bool = False, peer_venv: Path = Path(".venv-peer")
+) -> None:
     """Print medians over the rounds. Each ratio is taken within its round, over the peer's fastest thread count.
 
-    --only names presets.
+    --only names presets, and --limits also times the envs alone and a large matrix product.
     """
     python = install_peer(peer_venv)
     print(f"{hardware()}\n")
+    cores = sorted(os.sched_getaffinity(0))
     for work in (work for work in WORKS if work.preset in only or not only):
+        os.sched_setaffinity(0, cores[: work.cores])
         peer_runs: dict[Peer, list[Measurement]] = {
             peer: [] for agent in work.peers for peer in peer_choices(python, agent, work)
         }
@@ -146,10 +197,10 @@ def main(rounds: int = 3, only: tuple[str, ...] = (), peer_venv: Path = Path(".v
         for number in range(rounds):
             say(f"{work.preset}: round {number + 1} of {rounds}")
             for peer, runs in peer_runs.items():
-                runs.append(peer.measure(work.preset, work.steps))
+                runs.append(peer.measure(work, work.steps))
             for variant in work.variants:
                 steps = work.steps * variant.length
-                our_runs[variant.name].append(measure(variant.preset or work.preset, steps, variant.flags))
+                our_runs[variant.name].append(measure(variant.preset or work.preset, steps, work.flags + variant.flags))
         fastest = [
             max((runs for peer, runs in peer_runs.items() if peer.agent == agent), key=median_speed)
             for agent in work.peers
@@ -160,7 +211,8 @@ def main(rounds: int = 3, only: tuple[str, ...] = (), peer_venv: Path = Path(".v
             [work.preset, "Steps/s", *ratios, "Peak MB", "Start-up, s", "Env / inference / update / rest"],
             [describe(name, runs, fastest) for name, runs in (named | our_runs).items()],
         )
-        print_limits(work.preset)
+        if limits:
+            print_limits(work.preset, work.flags)
 
 
 if __name__ == "__main__":

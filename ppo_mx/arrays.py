@@ -1,5 +1,6 @@
 """Named arrays, which carry samples from an env's step to the loss. A new field is one more name."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -104,3 +105,12 @@ def frozen(arrays: Arrays) -> Arrays:
     for array in arrays.values():
         array.flags.writeable = False
     return arrays
+
+
+def zero_scalars(arrays: Mapping[str, np.ndarray]) -> tuple[str, ...]:
+    return tuple(name for name, array in arrays.items() if not array.ndim and not array)
+
+
+def all_finite(array: np.ndarray) -> bool:
+    """A sum of squares is the quickest look at a small array. Only an overflow needs a second one."""
+    return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())

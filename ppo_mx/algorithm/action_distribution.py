@@ -38,6 +38,7 @@ class ActionDistribution:
 
     def __init__(self, sizes: Sequence[int], sampler: Sampler | None = None) -> None:
         self.sizes, self.sampler = list(sizes), sampler
+        self._sizes = np.array(sizes, float)
         self.continuous = cast(Any, sampler and sampler.distribution)
         self.real_count: int = self.continuous.size if sampler else 0
         self.spans = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
@@ -77,7 +78,7 @@ class ActionDistribution:
     def log_prob(
         self, F: Any, outputs: Tensor, actions: Tensor, epsilon: Tensor | None = None, masks: Tensor | None = None
     ) -> Tensor:
-        """(B,). With `epsilon`, the choices have (1 - epsilon) softmax + epsilon / A, for A legal joint choices."""
+        """(B,). An `epsilon` above 0 gives (1 - epsilon) softmax + epsilon / A, for A legal joint choices."""
         terms, count = [], len(self.sizes) + self.real_count
         if self.sizes:
             picked = [
@@ -96,10 +97,10 @@ class ActionDistribution:
             log_count = _total(
                 [F.log(F.sum(_columns(F, masks, *span, self.logit_count), axis=1)) for span in self.spans]
             )
-        from_policy, from_uniform = log_prob + F.log1p(-epsilon), F.log(epsilon) - log_count
-        # Summed in log space, which is exact at epsilon 0 and 1 and safe for tiny probabilities.
-        larger = F.stop_gradient(F.maximum(from_policy, from_uniform))
-        return larger + F.log(F.exp(from_policy - larger) + F.exp(from_uniform - larger))
+        # Summed in log space, which is safe for tiny probabilities and for many joint choices.
+        from_uniform = F.log(epsilon) - log_count
+        odds = F.elemwise_add(log_prob, F.log1p(-epsilon) - from_uniform)
+        return F.elemwise_add(from_uniform, F.Activation(odds, "softrelu"))
 
     def entropy(self, F: Any, outputs: Tensor) -> Tensor:
         """(B,). That of the policy itself, whatever epsilon is."""
@@ -131,7 +132,9 @@ class ActionDistribution:
         noise: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The actions as the loss reads them, and squashed for the env. Choices are uniform with chance `epsilon`."""
-        count = len(self.sizes)
+        count, parameters = len(self.sizes), [outputs[:, begin:end] for begin, end in self.parameter_spans.values()]
+        if self.sampler and not count:
+            return self.sampler.draw(parameters, rng, greedy, noise)
         actions = np.empty((len(outputs), count + self.real_count), np.float32)
         if count:
             logits = outputs[:, : self.logit_count]
@@ -140,17 +143,17 @@ class ActionDistribution:
             for choice, (begin, end) in enumerate(self.spans):
                 actions[:, choice] = scores[:, begin:end].argmax(axis=1)
             if epsilon:
-                explores = rng.random((len(actions), 1)) < epsilon
-                np.copyto(actions[:, :count], self._uniform(rng.random((len(actions), count)), masks), where=explores)
+                explores, fractions = rng.random((len(actions), 1)) < epsilon, rng.random((len(actions), count))
+                np.copyto(actions[:, :count], self._uniform(fractions, masks), where=explores)
         if not self.sampler:
             return actions, actions
-        parameters, squashed = [outputs[:, begin:end] for begin, end in self.parameter_spans.values()], actions.copy()
+        squashed = actions.copy()
         actions[:, count:], squashed[:, count:] = self.sampler.draw(parameters, rng, greedy, noise)
         return actions, squashed
 
     def _uniform(self, fractions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         if masks is None:
-            return np.floor(fractions * self.sizes)
+            return np.floor(fractions * self._sizes)
         legal_so_far = [np.cumsum(masks[:, begin:end], axis=1) for begin, end in self.spans]
         pairs = zip(legal_so_far, fractions.T, strict=True)
         return np.stack(

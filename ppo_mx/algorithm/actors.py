@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.arrays import STATES, Arrays, take
+from ppo_mx.arrays import STATES, Arrays, all_finite, take
 from ppo_mx.envs.interface import Envs, Steps
 from ppo_mx.errors import RunError
 
@@ -43,7 +43,7 @@ class Actors:
     def step(self, samples: np.ndarray, states: np.ndarray | None, active: Sequence[int], rows: Any) -> Steps:
         """`samples` and the memory's `states` are those of `rows`. The last observations come with their states."""
         steps = self.envs.step(samples, active)
-        if not np.isfinite(steps.rewards).all():
+        if not all_finite(steps.rewards):
             raise self._fault(self._rows[rows][np.isfinite(steps.rewards).argmin()], "a NaN or infinite reward")
         self.check(steps.observations, rows)
         for row, last in steps.last_observations.items():

@@ -1,5 +1,7 @@
 """Advantages and value targets."""
 
+import math
+
 import numpy as np
 
 from ppo_mx.algorithm.rollout import Rollout
@@ -52,8 +54,10 @@ def moments(samples: np.ndarray, ranks: Ranks = ALONE) -> tuple[float, np.ndarra
 
 def standardize(advantages: np.ndarray, ranks: Ranks = ALONE) -> np.ndarray:
     """Mean 0 and deviation 1. A lone sample is kept, as it would otherwise teach nothing."""
-    count, mean, variance = moments(advantages, ranks)
-    return advantages if count == 1 else (advantages - mean) / (np.sqrt(variance) + 1e-8)
+    exact = np.asarray(advantages, np.float64)
+    count, total, squares = ranks.sum([len(exact), np.add.reduce(exact), exact.dot(exact)]).tolist()  # one exchange
+    deviation = math.sqrt(max(squares / count - (total / count) ** 2, 0))
+    return advantages if count == 1 else (exact - total / count) / (deviation + 1e-8)
 
 
 def explained_variance(values: np.ndarray, targets: np.ndarray, ranks: Ranks = ALONE) -> float | None:

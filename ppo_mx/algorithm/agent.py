@@ -13,7 +13,7 @@ from ppo_mx.algorithm.normalization import ObservationNormalizer, PictureNormali
 from ppo_mx.algorithm.policy_block import NOISE_BASIS, PolicyBlock
 from ppo_mx.algorithm.sampler import Sampler, make_distribution
 from ppo_mx.algorithm.transitions import Transitions
-from ppo_mx.arrays import GLOBAL_STATE, MASKS, OBSERVATIONS, STATES, Arrays, take
+from ppo_mx.arrays import GLOBAL_STATE, MASKS, OBSERVATIONS, STATES, Arrays, all_finite, take
 from ppo_mx.config import Config
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
@@ -81,6 +81,8 @@ class Agent:
         )
 
     def normalize(self, inputs: Arrays) -> Arrays:
+        if not self.normalizers:
+            return inputs
         return inputs | {name: scale(inputs[name]) for name, scale in self.normalizers.items() if name in inputs}
 
     def example_inputs(self, count: int) -> Arrays:
@@ -103,7 +105,7 @@ class Agent:
         """
         names = self._acting_outputs + [NOISE_BASIS] * (noise_seed is not None)
         result = (runtime or self.runtime).outputs(self.normalize(inputs), names)
-        if not np.isfinite(result["outputs"]).all():
+        if not all_finite(result["outputs"]):
             raise RunError("The network gave a NaN or infinite output.")
         if (masks := inputs.get(MASKS)) is not None:
             self.distribution.apply_masks(result["outputs"], masks)

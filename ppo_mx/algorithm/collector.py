@@ -22,9 +22,11 @@ class Collector:
     Each env's quota is fixed in advance, because taking the first episodes to finish would favour short ones.
     """
 
-    def __init__(self, agent: Agent, envs: Envs, runtime: Runtime, check: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, agent: Agent, envs: Envs, runtime: Runtime, is_stopping: Callable[[], bool] = lambda: False
+    ) -> None:
         config = agent.config
-        self.envs, self._agent, self._runtime, self._check = envs, agent, runtime, check
+        self.envs, self._agent, self._runtime, self._is_stopping = envs, agent, runtime, is_stopping
         self._horizon, self._quotas = config.horizon, np.full(len(envs.indices), np.inf)
         if config.paths:
             quotas = split_evenly(config.paths, config._env_count)
@@ -60,7 +62,8 @@ class Collector:
                     noise_seed = int(rng.integers(2**63))
                 for name, array in self.inputs.items():
                     stored[name][time] = array
-                self._check()
+                if self._is_stopping():
+                    raise KeyboardInterrupt
                 began = perf_counter()
                 choice = self._agent.act(self.inputs, rng, epsilon, greedy, noise_seed, self._runtime)
                 self.inference_seconds += perf_counter() - began

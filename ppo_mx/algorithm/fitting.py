@@ -14,10 +14,10 @@ from ppo_mx.algorithm.loss_checks import check_loss
 from ppo_mx.algorithm.loss_data import BoundLoss
 from ppo_mx.algorithm.minibatches import minibatches, sequence_length
 from ppo_mx.algorithm.samples import prepare_samples
-from ppo_mx.arrays import Arrays
+from ppo_mx.arrays import Arrays, zero_scalars
 from ppo_mx.config import references
 from ppo_mx.config.kinds import DISTRIBUTIONS
-from ppo_mx.config.schedules import scheduled_values
+from ppo_mx.config.schedules import highest, scheduled_values
 from ppo_mx.errors import Diverged, InputError
 from ppo_mx.parallel.ranks import Ranks
 from ppo_mx.runtime.engine import mx
@@ -26,13 +26,14 @@ from ppo_mx.runtime.interface import Gradient, Runtime
 from ppo_mx.runtime.optimizers import ShardedOptimizer
 
 KEPT_GRADIENTS = 4  # Each holds an executor's memory.
-MAIN = ""
+MAIN, STOPPING = "", "stopping:"
 
 
 class Fitter:
-    def __init__(self, agent: Agent, runtime: Runtime, ranks: Ranks, check: Callable[[], None]) -> None:
-        """`check` is called before each minibatch, and may raise to abandon the iteration."""
-        self._agent, self._config, self._runtime, self._ranks, self._check = agent, agent.config, runtime, ranks, check
+    def __init__(self, agent: Agent, runtime: Runtime, ranks: Ranks, is_stopping: Callable[[], bool]) -> None:
+        """`is_stopping` is asked in each minibatch whether to abandon the iteration."""
+        self._agent, self._config, self._runtime, self._ranks = agent, agent.config, runtime, ranks
+        self._is_stopping = is_stopping
         config, symbol = agent.config, agent.model.symbol
         self.optimizers = {MAIN: ShardedOptimizer(agent.model, config, ranks)}
         self._unused_states: dict[str, Any] = {}
@@ -58,6 +59,7 @@ class Fitter:
         mx.random.seed(seeds.integer_seed(self._config.seed, seeds.Stream.GLUON, *position))
         self._seedings += 1
 
+    @np.errstate(over="ignore", invalid="ignore", divide="ignore")  # It names a divergence itself.
     def fit(
         self,
         function: Callable[..., Any],
@@ -84,6 +86,9 @@ class Fitter:
                 else advantages
             )
             arrays["advantages"] = whole.astype(np.float32)
+        arrays |= {
+            name: array.astype(np.float32) for name, array in arrays.items() if array.ndim and array.dtype == float
+        }
         size = changes.get("minibatch_size", config.minibatch_size)
         count = None if "minibatch_size" in changes else config.num_minibatches
         learning_rate = changes.get("learning_rate", self.scheduled["learning_rate"])
@@ -94,12 +99,15 @@ class Fitter:
 
         history, steps, last_rows = [], 0, None
         for rows, total in minibatches(sequences, epochs, size, count, self._rng, ranks):
-            with ranks.together():
-                self._check()
             if advantages is not None and standardizing == "minibatch" and rows is not last_rows:
                 arrays["advantages"][rows], last_rows = standardize(advantages[rows], ranks), rows
-            metrics = ranks.sum_by_name(gradient(arrays, rows, 1 / total))
-            metrics["grad_norm"] = optimizer.reduce_gradient()
+            metrics = gradient(arrays, rows, 1 / total)
+            # On a small network, each exchange between ranks costs a good part of a gradient.
+            metrics["grad_norm"], metrics[STOPPING] = optimizer.reduce_gradient(), self._is_stopping()
+            metrics = ranks.sum_by_name(metrics)
+            if metrics.pop(STOPPING):
+                raise ranks.shared(KeyboardInterrupt())
+            metrics["grad_norm"] = math.sqrt(metrics["grad_norm"])
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
                 name = references.display_name(function)
                 raise Diverged(f"The loss {name} or its gradient became NaN or infinite. Try a lower learning_rate.")
@@ -135,15 +143,21 @@ class Fitter:
         self, function: Callable[..., Any], arrays: Arrays, sequences: np.ndarray, optimizer: ShardedOptimizer
     ) -> Gradient:
         """A loss is checked once. It is compiled again whenever a Python value that it reads has changed."""
-        loss, eager = BoundLoss(self._agent, function), self._config.eager
+        loss, eager = BoundLoss(self._agent, function, bool(arrays["epsilon"].any())), self._config.eager
         layout = tuple((name, array.shape[1:], array.dtype) for name, array in arrays.items())
         if (_code_of(function), layout) not in self._checked and len(sequences):
-            check_loss(self._agent.model, loss, arrays, sequences[sequences >= 0], eager)
+            check_loss(
+                self._agent.model,
+                BoundLoss(self._agent, function, highest(self._config.epsilon) > 0),
+                arrays,
+                sequences[sequences >= 0],
+                eager,
+            )
             self._checked.add((_code_of(function), layout))
         outline = "" if eager or function is ppo_loss else loss.outline(arrays)
         if self._network_draws or optimizer.is_users or draws_random_numbers(outline):
             self._seed_mxnet()
-        key = outline, layout, optimizer
+        key = outline, layout, optimizer, zero_scalars(arrays), loss.mixes
         gradient = None if eager else self._gradients.pop(key, None)
         self._gradients[key] = gradient or self._runtime.gradient(
             loss, optimizer.gradients, self._length, optimizer.names

@@ -43,10 +43,12 @@ def log_ratio(F: Any, log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
 
 
 def clipped_surrogate_loss(F: Any, log_ratios: Tensor, advantages: Tensor, clip_range: Tensor) -> Tensor:
-    """-min(r A, clip(r, 1 - c, 1 + c) A) (Schulman et al. 2017, arXiv:1707.06347)."""
-    ratios = F.exp(log_ratios)
-    clipped = F.minimum(F.maximum(ratios, 1 - clip_range), 1 + clip_range)
-    return -F.minimum(F.elemwise_mul(ratios, advantages), F.elemwise_mul(clipped, advantages))
+    """-min(r A, clip(r, 1 - c, 1 + c) A) (Schulman et al. 2017, arXiv:1707.06347).
+
+    That equals -min(r A, A + c |A|), which takes half as many operators.
+    """
+    costs = -advantages
+    return F.maximum(F.elemwise_mul(F.exp(log_ratios), costs), costs - clip_range * F.abs(costs))
 
 
 def value_error(F: Any, values: Tensor, targets: Tensor, huber_delta: float | None = None) -> Tensor:
@@ -67,7 +69,8 @@ def clipped_value_loss(
     huber_delta: float | None = None,
 ) -> Tensor:
     """The larger error of the new value and of the old value plus the clipped change."""
-    clipped = F.minimum(F.maximum(values, old_values - clip_range), old_values + clip_range)
+    # Within the range the two errors are equal, and the first gets the gradient.
+    clipped = F.minimum(F.maximum(F.stop_gradient(values), old_values - clip_range), old_values + clip_range)
     return F.maximum(value_error(F, values, targets, huber_delta), value_error(F, clipped, targets, huber_delta))
 
 

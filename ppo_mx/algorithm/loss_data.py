@@ -22,13 +22,13 @@ from ppo_mx.arrays import (
     ungrouped,
 )
 from ppo_mx.config import references
-from ppo_mx.config.schedules import highest
 from ppo_mx.errors import InputError
 from ppo_mx.fields import Fields, LossData
-from ppo_mx.runtime.eager import to_tensors
+from ppo_mx.runtime import open_runtime
 from ppo_mx.runtime.engine import mx
-from ppo_mx.runtime.interface import Forward
+from ppo_mx.runtime.interface import Forward, Runtime
 from ppo_mx.runtime.memory import SEQUENCE_PLACES, SEQUENCE_ROWS
+from ppo_mx.runtime.model import Function, Model
 
 HIDDEN = (SEQUENCE_STARTS, SEQUENCE_POSITIONS, SEQUENCE_ROWS, SEQUENCE_PLACES)
 COMPUTED = ("outputs", "values", "log_probs", "entropy", "kl")
@@ -38,24 +38,36 @@ OUR_FIELDS = (
 )
 
 
-def _log_probs(F: Any, agent: Agent, outputs: Tensor, batch: Fields) -> Tensor:
+def _log_probs(F: Any, agent: Agent, outputs: Tensor, batch: Any, mixes: bool) -> Tensor:
     """Of the actions, as the ratio takes them, old and new alike."""
-    mixes = agent.config.epsilon_rule == "mixture" and highest(agent.config.epsilon) > 0
     epsilon = batch["epsilon"] if mixes else None
     return agent.distribution.log_prob(F, outputs, batch["actions"], epsilon, batch.get(MASKS))
 
 
-def old_log_probs(agent: Agent, batch: Arrays, epsilon: float) -> np.ndarray:
-    needed = {name: batch[name] for name in ("old_outputs", "actions", MASKS) if name in batch}
-    tensors = to_tensors(needed | {"epsilon": np.array(epsilon)}, len(batch["actions"]))
-    return _log_probs(mx.nd, agent, tensors["old_outputs"], Fields(tensors)).asnumpy()
+class OldLogProbs:
+    """By the loss's own operators, so that the ratio begins at exactly 1."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._runtimes: dict[bool, Runtime] = {}
+
+    def __call__(self, batch: Arrays, epsilon: float) -> np.ndarray:
+        agent, mixes = self._agent, self._agent.config.epsilon_rule == "mixture" and epsilon > 0
+        inputs = {name: batch[name] for name in ("old_outputs", "actions", MASKS) if name in batch}
+        inputs["epsilon"] = np.full(len(batch["actions"]), epsilon, np.float32)
+        if mixes not in self._runtimes:
+            block = Function(lambda F, given: {"log_probs": _log_probs(F, agent, given["old_outputs"], given, mixes)})
+            shapes, eager = {name: array.shape[1:] for name, array in inputs.items()}, agent.config.eager
+            self._runtimes[mixes] = open_runtime(Model.of_block(block, shapes, mx.cpu(), eager), eager)
+        return self._runtimes[mixes].outputs(inputs, ["log_probs"])["log_probs"]
 
 
 class BoundLoss:
     """A loss function as the runtime calls it."""
 
-    def __init__(self, agent: Agent, function: Callable[..., Any]) -> None:
+    def __init__(self, agent: Agent, function: Callable[..., Any], has_epsilon: bool) -> None:
         self._agent, self.function = agent, function
+        self.mixes = has_epsilon and agent.config.epsilon_rule == "mixture"
 
     def __call__(self, F: Any, forward: Forward, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         gains = self._agent.input_gains
@@ -89,7 +101,7 @@ class BoundLoss:
         computed = {
             "outputs": outputs,
             "values": network["values"],
-            "log_probs": partial(_log_probs, F, self._agent, outputs, batch),
+            "log_probs": partial(_log_probs, F, self._agent, outputs, batch, self.mixes),
             "entropy": partial(distribution.entropy, F, outputs),
             "kl": partial(lambda: distribution.kl(F, masked(batch["old_outputs"]), outputs)),
         }

@@ -56,7 +56,6 @@ def minibatches(
         return
     for _ in range(epochs):
         shuffled = sequences[rng.permutation(len(sequences))]
-        for start, end in zip([0, *ends], ends, strict=False):
-            rows = shuffled[start:end].ravel()
-            rows = rows[rows >= 0] if length > 1 else rows
-            yield rows, int(ranks.sum(len(rows)))
+        dealt = [shuffled[start:end].ravel() for start, end in zip([0, *ends], ends, strict=False)]
+        dealt = [rows[rows >= 0] for rows in dealt] if length > 1 else dealt
+        yield from zip(dealt, ranks.sum([len(rows) for rows in dealt]).astype(int).tolist(), strict=True)

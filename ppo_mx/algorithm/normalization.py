@@ -37,29 +37,33 @@ class RunningMoments:
 
 
 class ObservationNormalizer(RunningMoments):
-    @property
-    def deviation(self) -> np.ndarray:
-        return np.sqrt(self.variance + 1e-8)
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self._prepare()
+
+    def _prepare(self) -> None:
+        self.deviation = np.sqrt(self.variance + 1e-8)
+
+    def update(self, samples: np.ndarray, ranks: Ranks = ALONE) -> None:
+        super().update(samples, ranks)
+        self._prepare()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self._prepare()
 
     def __call__(self, observations: np.ndarray) -> np.ndarray:
-        standardized = (observations - self.mean) / self.deviation
-        return standardized.clip(-OBSERVATION_LIMIT, OBSERVATION_LIMIT).astype(np.float32)
+        standardized = ((observations - self.mean) / self.deviation).astype(np.float32)
+        return np.maximum(np.minimum(standardized, OBSERVATION_LIMIT), -OBSERVATION_LIMIT)  # quicker than clip
 
 
 class PictureNormalizer(ObservationNormalizer):
     """Each pixel's moments, over a sample of recent pictures. What never moves becomes 0, whatever its colour."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__(shape)
-        self._prepare()
-
-    @property
-    def deviation(self) -> np.ndarray:
-        """Without a floor, a pixel that has never changed would be infinitely loud when it does."""
-        floor = min(float(np.sqrt(self.variance.mean())), LARGEST_PIXEL_FLOOR) or 1.0
-        return np.maximum(np.sqrt(self.variance), floor)
-
     def _prepare(self) -> None:
+        # Without a floor, a pixel that has never changed would be infinitely loud when it does.
+        floor = min(float(np.sqrt(self.variance.mean())), LARGEST_PIXEL_FLOOR) or 1.0
+        self.deviation = np.maximum(np.sqrt(self.variance), floor)
         self.offset, self.gain = (
             self.mean.astype(np.float32),
             (LEVELS_PER_DEVIATION / self.deviation).astype(np.float32),
@@ -68,11 +72,6 @@ class PictureNormalizer(ObservationNormalizer):
     def update(self, samples: np.ndarray, ranks: Ranks = ALONE) -> None:
         self.count = min(self.count, PICTURES_REMEMBERED)
         super().update(samples[:: len(samples) // PICTURES_PER_UPDATE | 1], ranks)  # An odd stride meets all envs.
-        self._prepare()
-
-    def restore(self, state: dict[str, Any]) -> None:
-        super().restore(state)
-        self._prepare()
 
     def __call__(self, observations: np.ndarray) -> np.ndarray:
         """Bytes become int8, in LEVELS_PER_DEVIATION."""

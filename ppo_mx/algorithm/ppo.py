@@ -26,13 +26,18 @@ OPEN_STEPS = ("rollout_hook", "advantage_function", "update_function", "loss_fun
 
 class PPO:
     def __init__(
-        self, agent: Agent, envs: Envs, runtime: Runtime, ranks: Ranks = ALONE, check: Callable[[], None] = lambda: None
+        self,
+        agent: Agent,
+        envs: Envs,
+        runtime: Runtime,
+        ranks: Ranks = ALONE,
+        is_stopping: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`check` is called before each action and each minibatch, and may raise to abandon the iteration."""
+        """`is_stopping` is asked at each action and each minibatch whether to abandon the iteration."""
         self.agent, self.config, self.ranks = agent, agent.config, ranks
-        self.collector = Collector(agent, envs, runtime, check)
+        self.collector = Collector(agent, envs, runtime, is_stopping)
         self.targets = Targets(agent, ranks)
-        self.fitter = Fitter(agent, runtime, ranks, check)
+        self.fitter = Fitter(agent, runtime, ranks, is_stopping)
 
     def iterate(self, step: int) -> tuple[Transitions, dict[str, Any]]:
         config, began = self.config, perf_counter()

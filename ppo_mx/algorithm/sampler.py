@@ -1,6 +1,6 @@
 """Drawing continuous actions. The noise comes from NumPy, whose generators we control."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from ppo_mx.errors import InputError, RunError
 from ppo_mx.runtime import open_runtime
 from ppo_mx.runtime.engine import mx
 from ppo_mx.runtime.interface import Runtime
-from ppo_mx.runtime.model import Model
+from ppo_mx.runtime.model import Function, Model
 
 NOISE = "noise:"
 SAMPLED, DETERMINISTIC = ["samples", "actions"], ["deterministic_samples", "deterministic_actions"]
@@ -30,12 +30,6 @@ def make_distribution(config: Config, size: int) -> Distribution:
     if not isinstance(made, Distribution) or not made.parameter_names:
         raise InputError("distribution must be a subclass of ppo_mx.distributions.Distribution with parameter_names.")
     return made
-
-
-class _Function(mx.gluon.Block):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = function
 
 
 class Sampler:
@@ -56,7 +50,7 @@ class Sampler:
         graph = None if self._runs_on_numpy else self.model.graph()
         return graph and {"parameter_names": list(self.distribution.parameter_names), "graph": graph}
 
-    @property
+    @cached_property
     def _runs_on_numpy(self) -> bool:
         """The same methods with NumPy as `F` spare a call of MXNet in every step."""
         return type(self.distribution) in (Gaussian, Gsde)
@@ -72,7 +66,7 @@ class Sampler:
         size, names = self.distribution.size, self.distribution.parameter_names
         shapes: Shapes = dict.fromkeys(names, (size,))
         shapes[NOISE] = (size * self.distribution.noise_per_action,)
-        return Model.of_block(_Function(self._compute), shapes, mx.cpu(), self._eager)
+        return Model.of_block(Function(self._compute), shapes, mx.cpu(), self._eager)
 
     @cached_property
     def _runtime(self) -> Runtime:

@@ -16,6 +16,7 @@ from ppo_mx.arrays import (
     SEQUENCE_STARTS,
     STATES,
     Arrays,
+    all_finite,
     is_observation,
     row_count,
 )
@@ -67,7 +68,7 @@ def _check(agent: Agent, arrays: Arrays, count: int) -> None:
             raise InputError(
                 f"The samples' {name} must be numbers of shape {wanted}, not {array.dtype} of shape {array.shape}."
             )
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if array.dtype.kind == "f" and not all_finite(array):
             raise RunError(f"The samples' {name} hold a NaN or infinite number.")
     if actions.sizes and "actions" in arrays:
         choices = arrays["actions"][:, : len(actions.sizes)]

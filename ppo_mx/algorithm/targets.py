@@ -13,7 +13,7 @@ import numpy as np
 from ppo_mx import seeds, trees
 from ppo_mx.algorithm.advantages import gae_targets
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.loss_data import OUR_FIELDS, old_log_probs
+from ppo_mx.algorithm.loss_data import OUR_FIELDS, OldLogProbs
 from ppo_mx.algorithm.metrics import checked_metrics
 from ppo_mx.algorithm.minibatches import sequence_fields, sequence_length
 from ppo_mx.algorithm.rollout import Rollout
@@ -47,6 +47,7 @@ class Targets:
     def __init__(self, agent: Agent, ranks: Ranks = ALONE) -> None:
         self._agent, self._config, self._ranks = agent, agent.config, ranks
         self._reserved = {*OUR_FIELDS, *agent.config._scheduled_settings()}
+        self._old_log_probs = OldLogProbs(agent)
         self.user_state: dict[str, Any] = {}
         self.last_metrics: dict[str, Any] = {}
 
@@ -89,7 +90,7 @@ class Targets:
         }
         arrays |= frozen(scaled.flat_inputs())
         return Batch._of(
-            arrays | {"old_log_probs": old_log_probs(agent, arrays, scheduled_values(config, step)["epsilon"])}
+            arrays | {"old_log_probs": self._old_log_probs(arrays, scheduled_values(config, step)["epsilon"])}
         )
 
     def _users_targets(self, state: dict[str, Any], step: int, parts: list[Transitions]) -> list[Arrays]:

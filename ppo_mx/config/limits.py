@@ -16,7 +16,15 @@ LIMITS = {
     **dict.fromkeys(("hidden_sizes", "value_hidden_sizes", "conv_filters", "conv_kernels", "conv_strides"), 65_536),
 }
 # MXNet reads these as float32.
-SINGLE_PRECISION = ("learning_rate", "weight_decay", "adam_epsilon", "huber_delta", "value_weight", "entropy_weight")
+SINGLE_PRECISION = (
+    "epsilon",
+    "learning_rate",
+    "weight_decay",
+    "adam_epsilon",
+    "huber_delta",
+    "value_weight",
+    "entropy_weight",
+)
 SMALLEST, LARGEST = 1e-30, 1e30
 
 

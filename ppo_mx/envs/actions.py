@@ -19,12 +19,11 @@ class Choices:
         self.space = space
         self.sizes = [int(size) for size in np.ravel(sizes)]
         self.starts = np.ravel(starts).astype(np.int64)
-        self.width = len(self.sizes)
+        self.width, self._has_starts, self._shape = len(self.sizes), self.starts.any(), (-1, *space.shape)
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
-        return (
-            (samples.astype(np.int64) + self.starts).astype(self.space.dtype).reshape(len(samples), *self.space.shape)
-        )
+        choices = samples.astype(np.int64) + self.starts if self._has_starts else samples
+        return choices.astype(self.space.dtype).reshape(self._shape)
 
 
 class Reals:
@@ -35,11 +34,12 @@ class Reals:
         self.width = space.low.size
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
         self.centre, self.radius = (high + low) / 2, (high - low) / 2
+        self._low, self._high, self._dtype, self._shape = low, high, space.dtype, (-1, *space.shape)
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
-        unit = samples.reshape(len(samples), *self.space.shape)
+        unit = samples.reshape(self._shape)
         # Clipping last also catches a bound overshot by rounding.
-        return (self.centre + self.radius * unit).clip(self.space.low, self.space.high).astype(self.space.dtype)
+        return np.minimum(np.maximum(self.centre + self.radius * unit, self._low), self._high).astype(self._dtype)
 
 
 def _leaf(path: Path, space: Space[Any]) -> Choices | Reals:
@@ -64,7 +64,7 @@ def _leaf(path: Path, space: Space[Any]) -> Choices | Reals:
 
 class ActionCodec:
     def __init__(self, space: Space[Any]) -> None:
-        self.space = space
+        self.space, self._is_nested = space, is_nested(space)
         found = {path: _leaf(path, leaf) for path, leaf in leaves(space).items()}
         self.leaves = dict(sorted(found.items(), key=lambda item: isinstance(item[1], Reals)))
         self.sizes = [size for leaf in self.leaves.values() if isinstance(leaf, Choices) for size in leaf.sizes]
@@ -78,7 +78,7 @@ class ActionCodec:
 
     def pack(self, samples: np.ndarray) -> np.ndarray:
         """The env's actions in one array of numbers, which can be saved. Nested ones lie leaf by leaf in a row."""
-        if not is_nested(self.space):
+        if not self._is_nested:
             return self.leaves[()].decode(samples)
         decoded = [leaf.decode(samples[:, self.columns[path]]) for path, leaf in self.leaves.items()]
         return np.concatenate([leaf.reshape(len(samples), -1) for leaf in decoded], axis=1, dtype=np.float64)
@@ -91,7 +91,7 @@ class ActionCodec:
 
     def unpack(self, packed: np.ndarray) -> np.ndarray:
         """One action for each row, which the env is free to change. Dicts and tuples come in an array of objects."""
-        if not is_nested(self.space):
+        if not self._is_nested:
             return packed.copy()
         batches, actions = self._unpack_leaves(packed), np.empty(len(packed), object)
         for row in range(len(packed)):
@@ -100,7 +100,7 @@ class ActionCodec:
 
     def unpack_batch(self, packed: np.ndarray) -> Any:
         """As a vector env takes them."""
-        return nested(self.space, self._unpack_leaves(packed).__getitem__) if is_nested(self.space) else packed
+        return nested(self.space, self._unpack_leaves(packed).__getitem__) if self._is_nested else packed
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
         return self.unpack(self.pack(samples))

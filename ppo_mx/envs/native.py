@@ -111,14 +111,9 @@ class NativeEnvs:
             tape.episode = state["seeded_episode"]
         tapes = {position: state["actions"] for position, state in enumerate(states) if state["actions"] is not None}
         self._seed(self._all)
-        # An env that is left out of a step loses its place, so each begins in time for all to end together.
-        longest = max(map(len, tapes.values()), default=0)
-        for left in range(longest, -1, -1):
-            if left < longest and (beginning := [at for at, actions in tapes.items() if len(actions) == left]):
-                self._seed(beginning)
-            if left:
-                active = [position for position, actions in tapes.items() if len(actions) >= left]
-                self._advance(np.array([tapes[position][-left] for position in active]), active)
+        for time in range(max(map(len, tapes.values()), default=0)):
+            active = [position for position, actions in tapes.items() if time < len(actions)]
+            self._advance(np.array([tapes[position][time] for position in active]), active)
         reached = [self._tapes[at].has_reached(state, take(self._current, at)) for at, state in enumerate(states)]
         return [too_long() if at not in tapes else None if ok else DID_NOT_REPEAT for at, ok in enumerate(reached)]
 

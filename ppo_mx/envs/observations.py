@@ -53,6 +53,8 @@ class Leaf:
             *channels, height, width = (space.shape[axis] for axis in self.axes)
             self.shape = (math.prod(channels), height, width)
         self._batch_axes = (0, *(axis + 1 for axis in self.axes))
+        self._plain_shape = self.shape if isinstance(space, spaces.Box) and len(space.shape) == 1 else None
+        """That of a vector, which needs no more than a cast."""
         self._sizes = None
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             self._sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(int)
@@ -64,6 +66,8 @@ class Leaf:
             array = np.asarray(values)
         except ValueError:
             raise self._misfit("has parts of unequal shapes") from None
+        if array.shape[1:] == self._plain_shape and array.dtype.kind == "f":
+            return array.astype(np.float32, copy=False)
         if array.dtype.kind not in "fiub" or not array.ndim:
             raise self._misfit(f"is {repr(values[0] if array.ndim else values)[:80]}")
         if array.shape[1:] != self.space.shape and not (self.path and array.shape[1:] in self._near_shapes()):
@@ -153,6 +157,7 @@ class ObservationCodec:
         has_picture = any(leaf.is_picture for leaf in self.leaves)
         if config.network == "conv" and not has_picture:
             raise InputError(f"network conv needs pictures, but the observation space is {space}.")
+        self._is_nested = is_nested(space)
         self.in_parts = is_nested(space) and (has_picture or not config.flatten_observations)
         self.parts: dict[str, list[Leaf]] = {OBSERVATIONS: self.leaves}
         """The leaves that are joined in each array."""
@@ -168,7 +173,7 @@ class ObservationCodec:
 
     def encode(self, observations: Sequence[Any]) -> Arrays:
         """A list of observations, or an array of them. The result may share an array's memory."""
-        if not is_nested(self.space):
+        if not self._is_nested:
             return {OBSERVATIONS: self.leaves[0].encode(observations)}
         return {
             name: np.concatenate([leaf.encode([leaf.pick(row) for row in observations]) for leaf in part], axis=1)
@@ -177,6 +182,8 @@ class ObservationCodec:
 
     def encode_batch(self, observations: Any) -> Arrays:
         """As `encode`, but also a tuple or dict of batches, as vector envs give them."""
+        if not self._is_nested:
+            return self.encode(observations)
         is_dict = isinstance(self.space, spaces.Dict) and isinstance(observations, dict)
         if not (is_dict or (isinstance(self.space, spaces.Tuple) and isinstance(observations, tuple))):
             return self.encode(observations)

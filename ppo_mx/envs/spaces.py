@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from ppo_mx.arrays import GLOBAL_STATE, MASKS, Arrays, Shapes
+from ppo_mx.arrays import GLOBAL_STATE, MASKS, Arrays, Shapes, all_finite
 from ppo_mx.config import Config
 from ppo_mx.config.schedules import highest
 from ppo_mx.envs.actions import ActionCodec
@@ -57,7 +57,7 @@ class Spaces:
     def find_fault(self, observations: Arrays) -> tuple[int, str] | None:
         """The first row that no policy can act on, and what it holds."""
         for name, array in observations.items():
-            if array.dtype == np.float32 and not np.isfinite(array).all():
+            if array.dtype == np.float32 and not all_finite(array):
                 return np.argwhere(~np.isfinite(array))[0, 0], "a NaN or infinite observation"
             if name == MASKS and not (legal := self.actions.has_legal_action(array)).all():
                 return int(legal.argmin()), "a mask with no legal action"

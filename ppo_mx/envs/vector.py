@@ -31,6 +31,10 @@ class VectorEnvs:
             config,
             plan,
         )
+        self._resets_at_once, self._resets_next_step = (
+            self._mode == AutoresetMode.SAME_STEP,
+            self._mode == AutoresetMode.NEXT_STEP,
+        )
         self._episodes = np.zeros(env.num_envs, int)
         self._attributes: list[dict[str, Any]] = [{} for _ in plan.indices]
         self._next_attributes: list[dict[str, Any]] = [{} for _ in plan.indices]
@@ -59,21 +63,23 @@ class VectorEnvs:
         valid, info = ~(self._resetting | self._idling), result[-1]
         self._scores += raw * valid
         self._lengths += valid
-        self._resetting = over if self._mode == AutoresetMode.NEXT_STEP else self._resetting
-        self._current = self._reader.observe(result[0], info, None if self._mode == AutoresetMode.SAME_STEP else over)
+        self._resetting = over if self._resets_next_step else self._resetting
+        self._current = self._reader.observe(result[0], info, None if self._resets_at_once else over)
         keys = config.step_info_keys
         infos = [read_step_info(step_info(info, at, over[at]), keys) for at in active] if keys else []
 
         lasts, endings, ended = {}, [], over | (self._lengths == self._plan.max_steps) if self._plan.max_steps else over
-        if ended.any():
-            for at in np.flatnonzero(ended & valid).tolist():
+        if np.count_nonzero(ended):
+            for at in (ended & valid).nonzero()[0].tolist():
                 lasts[active.index(at) if len(active) < count else at] = self._last_observation(info, at, over[at])
                 values = read_info(step_info(info, at, over[at]), config.info_keys) if config.info_keys else {}
                 endings.append(Ending(at, float(self._scores[at]), int(self._lengths[at]), not terminated[at], values))
-            self._episodes += ended & valid
-            self._scores[ended], self._lengths[ended] = 0, 0
-            self._idling = (self._idling | ended) & ~over
-            self._begin_again(over)
+                self._episodes[at] += 1
+                self._scores[at], self._lengths[at] = 0, 0
+            if self._plan.max_steps or len(active) < count:
+                self._idling = (self._idling | ended) & ~over
+            if self._mode == AutoresetMode.DISABLED or any(self._next_attributes):
+                self._begin_again(over)
         if self._plan.max_steps and self._idling[list(active)].all() and self._has_more_to_play():
             self.reset(is_seeded=False)
         if len(active) < count:
@@ -87,7 +93,7 @@ class VectorEnvs:
         return self._episodes[0] != self._plan.episodes_in_a_row
 
     def _last_observation(self, info: dict[str, Any], position: int, is_over: bool) -> Arrays:
-        if is_over and self._mode == AutoresetMode.SAME_STEP:
+        if is_over and self._resets_at_once:
             return self._reader.final_observation(info, position)
         return {name: self._current[name][position].copy() for name in self.spaces.input_shapes}
 
@@ -95,7 +101,7 @@ class VectorEnvs:
         """With same-step autoreset, an env that gets new attributes has begun already, and begins once more."""
         changed = [at for at in np.flatnonzero(over).tolist() if self._next_attributes[at]]
         self._apply_attributes(changed)
-        if self._mode == AutoresetMode.DISABLED or (changed and self._mode == AutoresetMode.SAME_STEP):
+        if self._mode == AutoresetMode.DISABLED or (changed and self._resets_at_once):
             chosen = over if self._mode == AutoresetMode.DISABLED else np.isin(range(len(over)), changed)
             if chosen.any() and self._has_more_to_play():
                 self._current = {name: array.copy() for name, array in self._current.items()}

@@ -72,10 +72,11 @@ class VectorReader:
                 f"{self._name}: each env's reward must be a single number, but all are {repr(rewards)[:80]}."
             )
         over = terminated | np.asarray(truncated, bool)
-        shown = _step_values(info, "learner_reward", over, rewards)
-        shown = rewards if shown is rewards else np.where(np.isfinite(rewards), shown, np.nan)
-        lost = _step_values(info, "learner_terminated", over, terminated)
-        return rewards, shown, terminated, terminated if lost is terminated else terminated | lost.astype(bool), over
+        if info.keys().isdisjoint(("learner_reward", "learner_terminated", "final_info")):
+            return rewards, rewards, terminated, terminated, over
+        shown = np.where(np.isfinite(rewards), _step_values(info, "learner_reward", over, rewards), np.nan)
+        lost = _step_values(info, "learner_terminated", over, terminated).astype(bool)
+        return rewards, shown, terminated, terminated | lost, over
 
 
 def _step_values(info: dict[str, Any], key: str, over: np.ndarray, default: np.ndarray) -> np.ndarray:

@@ -89,6 +89,7 @@ def prepare_mxnet_import() -> None:
     np.__dict__.setdefault("bool", bool)  # MXNet reads this alias, which NumPy 1.24 removed.
     # Our operators run strictly one after another, so a scheduler only adds hand-offs.
     os.environ.setdefault("MXNET_ENGINE_TYPE", "NaiveEngine")
+    os.environ.setdefault("MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN", "1000")
     # MXNet would otherwise cap itself at half of the cores.
     os.environ.setdefault("MXNET_OMP_MAX_THREADS", str(core_count()))
     os.environ.setdefault("MXNET_SUBGRAPH_VERBOSE", "0")  # It would print a line for every graph.

@@ -4,7 +4,7 @@ import os
 import socket
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import metadata
 from statistics import fmean
 from typing import Any, TypeVar
@@ -140,12 +140,12 @@ class Ranks:
         finally:
             os.sched_setaffinity(0, cores)
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> AbstractContextManager[None]:
         """A fault in this block, on any rank, is raised on all of them. Its collectives must lie within `in_step`."""
-        if not self._communicator:
-            yield
-            return
+        return self._sharing_faults() if self._communicator else nullcontext()
+
+    @contextmanager
+    def _sharing_faults(self) -> Iterator[None]:
         outcome: Any = END_OF_BLOCK
         try:
             yield

@@ -132,7 +132,6 @@ def evaluate(
                 config.seed,
                 stream,
                 config.eval_max_steps,
-                threads=len(parts[number]) if is_native else 1,
                 spaces=agent.spaces,
                 env_state=env_state,
                 prefers_vector=is_native or bool(env.vector_size),

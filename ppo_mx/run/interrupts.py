@@ -50,8 +50,11 @@ class Interrupts:
         finally:
             self._shielded = False
 
+    def is_stopping(self) -> bool:
+        return self._deadline is not None
+
     def check(self) -> None:
-        if self._deadline is not None:
+        if self.is_stopping():
             raise KeyboardInterrupt
 
     def _note(self, number: int, frame: Any) -> None:

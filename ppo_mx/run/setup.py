@@ -144,7 +144,7 @@ def _build_trainer(
     checks.check_network(agent)
     envs = cleanup.enter_context(closing(open_envs(experiment, plan)))
     runtime = open_runtime(agent.model, bfloat16=True) if precision == "bfloat16" else agent.runtime
-    trainer = Trainer(PPO(agent, envs, runtime, ranks, interrupts.check))
+    trainer = Trainer(PPO(agent, envs, runtime, ranks, interrupts.is_stopping))
     chosen = {
         "env": config._env_name(env.name),
         "network": announcement.describe_network(agent),

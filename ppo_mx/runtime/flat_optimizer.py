@@ -50,7 +50,6 @@ class FlatOptimizer:
                 moments = [moment[part] for moment in self._moments.values()]
                 self._stretches.append(_Stretch(weights[part], gradient[part], moments, *shared))
 
-    @np.errstate(over="ignore", invalid="ignore", divide="ignore")  # The caller names a divergence.
     def apply(self, count: int, learning_rate: float, gradient_scale: float) -> None:
         config = self._config
         if config.optimizer == "adam":
@@ -73,8 +72,9 @@ class FlatOptimizer:
         if config.optimizer == "rmsprop":
             decay_towards(moments[0], config.rmsprop_decay, np.square(gradient))
             return rate * gradient / np.sqrt(moments[0] + config.adam_epsilon)
-        mean, variance = moments
-        return rate * adam_direction(gradient, mean, variance, config)
+        direction = adam_direction(gradient, moments[0], moments[1], config)
+        direction *= rate
+        return direction
 
     def _shares(self) -> dict[str, tuple[slice, slice]]:
         """For each parameter of which this rank has a share: where that lies in our moments, and in the parameter."""

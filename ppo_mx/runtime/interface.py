@@ -20,6 +20,7 @@ class Gradient(Protocol):
 
         An array with no axes holds for every row, and the loss sees it as (B,).
         Given the very same `rows` object as in the last call, the batch is taken to be unchanged.
+        Those with no axes that are 0 in the first call must stay 0.
         """
 
 

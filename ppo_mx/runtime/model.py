@@ -3,7 +3,7 @@
 import io
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
@@ -18,6 +18,14 @@ from ppo_mx.runtime.engine import mx, reason
 from ppo_mx.runtime.graph import Graph, with_broadcasting
 
 BYTES_PER_WEIGHT = 64  # Gradients, moments, snapshots, and the SVD of the orthogonal draw.
+
+
+class Function(mx.gluon.Block):
+    """A block with no weights."""
+
+    def __init__(self, function: Callable[[Any, Mapping[str, Tensor]], dict[str, Tensor]]) -> None:
+        super().__init__()
+        self.forward = function
 
 
 class Model:

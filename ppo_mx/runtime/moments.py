@@ -2,6 +2,7 @@
 
 import math
 
+import cv2
 import numpy as np
 
 from ppo_mx.config import Config
@@ -10,8 +11,11 @@ NEGLIGIBLE = 1e-30
 
 
 def decay_towards(moment: np.ndarray, decay: float, sample: np.ndarray) -> None:
-    moment *= decay
-    moment += (1 - decay) * sample
+    if moment.ndim == 1:  # OpenCV takes one pass, where NumPy takes three.
+        cv2.addWeighted(moment, decay, sample, 1 - decay, 0, moment)
+    else:
+        moment *= decay
+        moment += (1 - decay) * sample
 
 
 def flush(*moments: np.ndarray) -> None:
@@ -24,7 +28,9 @@ def adam_direction(gradient: np.ndarray, mean: np.ndarray, variance: np.ndarray,
     """It updates both moments. `adam_correction` belongs in the rate."""
     decay_towards(mean, config.adam_beta1, gradient)
     decay_towards(variance, config.adam_beta2, np.square(gradient))
-    return mean / (np.sqrt(variance) + config.adam_epsilon)
+    direction = np.sqrt(variance)
+    direction += config.adam_epsilon
+    return np.divide(mean, direction, out=direction)
 
 
 def adam_correction(count: int, config: Config) -> float:

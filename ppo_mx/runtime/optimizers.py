@@ -1,7 +1,6 @@
 """Gradient-norm clipping and the update of the weights, shared out among the ranks."""
 
 import itertools
-import math
 from collections.abc import Collection
 from typing import Any, Protocol
 
@@ -54,9 +53,9 @@ class ShardedOptimizer:
         self._own_gradient = self.gradients.whole.host[own.start : own.stop]
 
     def reduce_gradient(self) -> float:
-        """Sum the ranks' `gradients`, which are on the host, and return the sum's norm."""
+        """Sum the ranks' `gradients` on the host, and return the squared norm of this rank's span of the sum."""
         self._ranks.sum_own_span(self.gradients.whole.host, self._spans)
-        return math.sqrt(self._ranks.sum(self._own_gradient.dot(self._own_gradient)))
+        return float(self._own_gradient.dot(self._own_gradient))
 
     def step(self, learning_rate: float, gradient_norm: float) -> None:
         """Apply the reduced gradient."""

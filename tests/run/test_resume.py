@@ -71,12 +71,11 @@ def test_a_long_episode_begins_afresh(cli, train, monkeypatch):
     assert "too long to replay" in cli("resume", train(env=toy("Endless"), callbacks=stop_at(64))).err
 
 
-@pytest.mark.parametrize("threads", [1, 3], ids=["one vector", "a vector for each game"])
-def test_native_atari_resumes_exactly_across_games_and_seeded_resets(cli, monkeypatch, tmp_path, threads):
+def test_native_atari_resumes_exactly_across_games_and_seeded_resets(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(native, "REPLAYED_STEPS", 0)
     monkeypatch.setattr(native, "FEWEST_STEPS_BETWEEN_SEEDS", 200)
     small = {"frame_height": 36, "frame_width": 36, "hidden_sizes": 8, "conv_filters": (4, 4, 4), "minibatch_size": 96}
-    game = {"sticky_actions": 0.25, "fresh_start_on_life_loss": True, "normalize_pictures": True, "threads": threads}
+    game = {"sticky_actions": 0.25, "fresh_start_on_life_loss": True, "normalize_pictures": True}
     config = AtariConfig(
         **TINY | small | game | {"num_envs": 3, "horizon": 32, "total_steps": 1900, "optimizer": "soap"}
     )

@@ -23,7 +23,7 @@ def after_steps(steps=3, **settings):
     optimizer, start = ShardedOptimizer(model, tiny(weight_decay=0.1, **settings)), model.state()
     for _ in range(steps):
         optimizer.gradients.restore({name: rng.normal(size=array.shape) for name, array in start.items()})
-        optimizer.step(0.1, optimizer.reduce_gradient())
+        optimizer.step(0.1, optimizer.reduce_gradient() ** 0.5)
     return {name: array - start[name] for name, array in model.state().items()}
 
 
@@ -50,7 +50,7 @@ def test_clipping_is_global_and_decay_joins_the_gradient(max_grad_norm, gradient
     optimizer, names = ShardedOptimizer(model, config), ["network.policy_head.bias", "network.value_head.bias"]
     for name, size in zip(names, (3, 4), strict=True):
         optimizer.gradients.parts[name].host[0] = size
-    optimizer.step(0.1, optimizer.reduce_gradient())
+    optimizer.step(0.1, optimizer.reduce_gradient() ** 0.5)
     assert [model.state()[name][0] for name in names] == pytest.approx(2 - 0.1 * (np.array(gradient) + 1))
 
 
@@ -71,9 +71,9 @@ def test_soap_learns_its_bases_first_and_then_steps_with_singular_values_of_one(
     optimizer, before = ShardedOptimizer(model, config), model.state()[name]
     left, right = (np.linalg.qr(matrix)[0] for matrix in np.random.default_rng(0).normal(size=(2, 3, 3)))
     optimizer.gradients.parts[name].host[:] = left @ np.diag([30, 20, 10]) @ right
-    optimizer.step(1, optimizer.reduce_gradient())
+    optimizer.step(1, optimizer.reduce_gradient() ** 0.5)
     assert np.array_equal(before, model.state()[name])
-    optimizer.step(soap.WARM_UP_STEPS / 2, optimizer.reduce_gradient())
+    optimizer.step(soap.WARM_UP_STEPS / 2, optimizer.reduce_gradient() ** 0.5)
     assert before - model.state()[name] == pytest.approx(left @ right, abs=0.01)
 
 
@@ -82,7 +82,7 @@ def test_soaps_decay_is_decoupled():
     model = new_agent(config).model
     optimizer, before = ShardedOptimizer(model, config), flatten(model.state())
     for _ in range(2):
-        optimizer.step(0.1 * soap.WARM_UP_STEPS / 2, optimizer.reduce_gradient())
+        optimizer.step(0.1 * soap.WARM_UP_STEPS / 2, optimizer.reduce_gradient() ** 0.5)
     assert flatten(model.state()) == pytest.approx(0.95 * before)
 
 
@@ -121,7 +121,7 @@ def test_cleared_entries_lose_their_momentum(optimizer):
     for gradient in (1, 1, 0):
         sharded.gradients.parts[name].host[:], before = gradient, model.state()[name]
         sharded.clear({name: np.array([not gradient, False])})
-        sharded.step(0.1, sharded.reduce_gradient())
+        sharded.step(0.1, sharded.reduce_gradient() ** 0.5)
     assert (model.state()[name] != before).tolist() == [False, True]
 
 

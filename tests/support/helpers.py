@@ -15,7 +15,7 @@ from ppo_mx import Batch, Config, ppo_loss
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.collector import Collector
 from ppo_mx.algorithm.fitting import Fitter
-from ppo_mx.algorithm.loss_data import old_log_probs
+from ppo_mx.algorithm.loss_data import OldLogProbs
 from ppo_mx.algorithm.targets import Targets, fill_values
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.schedules import scheduled_values
@@ -59,11 +59,11 @@ def random_batch(agent, size):
     values = agent.values(inputs, np.zeros(size))
     batch = inputs | {"actions": chosen["actions"], "old_outputs": chosen["outputs"], "old_values": values}
     batch |= dict(zip(["advantages", "value_targets", "rewards"], rng.normal(size=(3, size)), strict=True))
-    return Batch._of(batch | {"old_log_probs": old_log_probs(agent, batch, scheduled["epsilon"])})
+    return Batch._of(batch | {"old_log_probs": OldLogProbs(agent)(batch, scheduled["epsilon"])})
 
 
 def learner(agent, bfloat16=False, ranks=ALONE):
-    return Fitter(agent, open_runtime(agent.model, agent.config.eager, bfloat16), ranks, lambda: None)
+    return Fitter(agent, open_runtime(agent.model, agent.config.eager, bfloat16), ranks, lambda: False)
 
 
 def update(fitter, batch, learning_rate=1e-3, rng=None, loss=ppo_loss):

@@ -4,6 +4,7 @@ A hybridized call spends most of a small network's time in Python and in allocat
 """
 
 import ctypes
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -31,6 +32,7 @@ def _unfused(symbol: Any) -> Any:
     return mx.sym.Group([mx.sym.make_loss(mx.sym.var(DECOY)), *map(mx.sym.stop_gradient, symbol)])
 
 
+@functools.cache
 def _capacity(count: int, significant_bits: int) -> int:
     """Round up, so that batches of any size share a few executors."""
     unit = 1 << max(count.bit_length() - significant_bits, 0)
@@ -51,11 +53,12 @@ class _Bound:
     def run(self, backward: bool) -> list[np.ndarray]:
         """Through MXNet's C interface, since its Python wrappers take longer than a small network."""
         # Outside training mode, oneDNN operators rearrange the weights in place.
-        check(LIBRARY.MXExecutorForward(self._handle, 1))
+        status = LIBRARY.MXExecutorForward(self._handle, 1)
         if backward:
-            check(LIBRARY.MXExecutorBackwardEx(self._handle, 0, None, 1))
+            status = status or LIBRARY.MXExecutorBackwardEx(self._handle, 0, None, 1)
         for arguments in self._copies:
-            check(LIBRARY.MXNDArraySyncCopyToCPU(*arguments))
+            status = status or LIBRARY.MXNDArraySyncCopyToCPU(*arguments)
+        check(status)
         return self._outputs
 
 
@@ -114,6 +117,17 @@ class Program:
         if self._last is None or self._last[0] is not rows:
             self._last = rows, self._fill(batch, rows, weight)
         return self._last[1].run(backward=self._gradients is not None)
+
+    def run_whole(self, inputs: Arrays, count: int) -> list[np.ndarray]:
+        """As `run` on all rows. While acting, this is all that a step needs."""
+        bound = self._bound.get((count, 0))
+        if bound is None or self._tilings:
+            return self.run(inputs, np.arange(count))
+        self._last = None
+        for name, buffer in bound.inputs.items():
+            buffer.host[...] = inputs[name]
+            buffer.upload()
+        return bound.run(backward=False)
 
     def _fill(self, batch: Arrays, rows: np.ndarray, weight: float) -> _Bound:
         count, capacity, sequences, layout = len(rows), _capacity(len(rows), 3), 0, {}

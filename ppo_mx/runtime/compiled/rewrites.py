@@ -1,7 +1,8 @@
 """Edits to a traced network that keep its function and make it faster."""
 
 import ast
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ppo_mx.runtime.compiled.frames import Tiling
@@ -10,6 +11,8 @@ from ppo_mx.runtime.memory import KEEP_FLOAT32
 
 REPEATABLE = {"log_softmax", "slice_axis", "Reshape", "exp", "expm1", "square", "elemwise_sub", "_mul_scalar"}
 """Operators that losses often repeat, and that draw no random numbers."""
+PREPARABLE = {*REPEATABLE, "amp_cast", "transpose", "clip", "BlockGrad", "elemwise_add"}
+"""Operators that are applied to weights, and that keep no copy of them."""
 LAYERS = ("Convolution", "FullyConnected", "RNN")
 
 
@@ -27,6 +30,33 @@ def simplify(graph: Graph, float32_inputs: Collection[str]) -> None:
             key = node.op, tuple(sorted(node.attrs.items())), tuple(node.inputs)
             same[node, 0] = first.setdefault(key, node), 0
     graph.outputs = [same.get(edge, edge) for edge in graph.outputs]
+
+
+def skip_needless_moves(graph: Graph, shapes: Mapping[Edge, tuple[int, ...]]) -> None:
+    """oneDNN takes longer to set up a reshape or a concatenation of small arrays than a dozen other operators take."""
+    same: dict[Edge, Edge] = {}
+    for node in graph.nodes():
+        before, after = shapes.get(node.inputs[0]) if node.inputs else None, shapes.get((node, 0))
+        node.inputs = [same.get(edge, edge) for edge in node.inputs]
+        if node.op == "Reshape" and before and node.attrs.get("shape") in ("(-1,)", "(0, -1)"):
+            if before == after:
+                same[node, 0] = node.inputs[0]
+            elif before[1:] == (1,):
+                node.op, node.attrs = "squeeze", {"axis": "1"}
+        elif node.op == "slice_axis" and (joined := node.inputs[0][0]).op == "Concat" and after:
+            begins = itertools.accumulate((shapes[edge][-1] for edge in joined.inputs), initial=0)
+            for edge, begin in zip(joined.inputs, begins, strict=False):
+                is_part = (node.attrs["begin"], after) == (str(begin), shapes[edge])
+                if is_part and len(after) == 2 and node.attrs["axis"] == joined.attrs.get("dim", "1") == "1":
+                    same[node, 0] = edge
+    graph.outputs = [same.get(edge, edge) for edge in graph.outputs]
+
+
+def block_gradients_times_zero(graph: Graph, zeros: Collection[str]) -> None:
+    """A term whose weight is 0 for now needs no backward pass."""
+    for node in graph.nodes():
+        if node.op in ("elemwise_mul", "broadcast_mul") and any(source.name in zeros for source, _ in node.inputs):
+            node.inputs = [edge if edge[0].name in zeros else apply("BlockGrad", edge) for edge in node.inputs]
 
 
 def spell_out_prelu(graph: Graph) -> None:
@@ -163,14 +193,17 @@ def use_bfloat16(graph: Graph, narrow_inputs: Collection[str]) -> None:
     graph.outputs = [converted(edge, False) for edge in graph.outputs]
 
 
-def split_off_weight_casts(graph: Graph, weights: Collection[str]) -> tuple[list[str], Any]:
-    """Replace each cast of a weight by a variable. Return their names, and a Symbol that computes them.
+def split_off_constants(graph: Graph, weights: Collection[str]) -> tuple[list[str], Any]:
+    """Replace what depends on the weights alone by variables. Return their names, and a Symbol that computes them.
 
     On a few frames, casting the weights takes a third of the time, and they stay the same through a rollout.
     """
-    varying = graph.dependents(node for name, node in graph.variables().items() if name not in weights)
-    casts = [(node, 0) for node in graph.nodes() if node.op == "amp_cast" and node not in varying]
-    preparation = graph.symbol(casts)
-    variables = {cast: (Node("null", f"cast:{number}"), 0) for number, cast in enumerate(casts)}
+    varying = graph.dependents(
+        node for node in graph.nodes() if (node.name not in weights if node.op == "null" else node.op not in PREPARABLE)
+    )
+    read = (edge for node in graph.nodes() if node in varying for edge in node.inputs)
+    constants = list(dict.fromkeys(edge for edge in read if edge[0] not in varying and edge[0].op != "null"))
+    preparation = graph.symbol(constants)
+    variables = {constant: (Node("null", f"constant:{number}"), 0) for number, constant in enumerate(constants)}
     graph.substitute(variables)
     return [node.name for node, _ in variables.values()], preparation

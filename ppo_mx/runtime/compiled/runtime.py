@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mx.arrays import SEQUENCE_STARTS, Arrays, concatenate, row_count
+from ppo_mx.arrays import SEQUENCE_STARTS, Arrays, Shapes, concatenate, row_count, zero_scalars
 from ppo_mx.parallel.hardware import cpu_flags
 from ppo_mx.runtime.buffers import Buffer, FlatArrays
 from ppo_mx.runtime.compiled import rewrites
@@ -34,8 +34,9 @@ class Compiled:
         fitting = max(PIECE_FLOATS // sum(map(math.prod, model.input_shapes.values())), 1)
         self._piece_rows = min(1 << (fitting.bit_length() - 1), MAX_PIECE_ROWS)
 
-    def _optimized(self, symbol: Any, inputs: Arrays) -> tuple[Graph, dict[str, Tiling]]:
+    def _optimized(self, symbol: Any, inputs: Arrays, shapes: Shapes | None = None) -> tuple[Graph, dict[str, Tiling]]:
         graph = Graph(symbol)
+        rewrites.skip_needless_moves(graph, graph.shapes(self._model.shapes(3) | (shapes or {})))
         rewrites.simplify(graph, inputs)
         rewrites.spell_out_prelu(graph)
         tilings = rewrites.tile_first_convolutions(graph, inputs)
@@ -49,11 +50,11 @@ class Compiled:
         return graph, tilings | blocked
 
     def _inference(self, inputs: Arrays, names: Sequence[str]) -> tuple[Program, Any]:
-        """In float32 it reads the live weights. In bfloat16 it reads copies, which the second result renews."""
+        """The second result computes all that depends on the weights alone, and is run when they have changed."""
         model = self._model
         graph, tilings = self._optimized(model.symbol, inputs)
         graph.outputs = [graph.outputs[model.output_names.index(name)] for name in names]
-        cast_names, casts = rewrites.split_off_weight_casts(graph, self._weights)
+        cast_names, casts = rewrites.split_off_constants(graph, self._weights)
         weights, caster = self._weights, None
         if cast_names:
             caster = casts.bind(model.context, {name: weights[name] for name in casts.list_arguments()})
@@ -68,11 +69,16 @@ class Compiled:
         if caster and self._cast_versions.get(key) != self._model.version:
             caster.forward(is_train=True)
             self._cast_versions[key] = self._model.version
-        pieces = [
-            {name: array[: len(rows)].copy() for name, array in zip(names, program.run(inputs, rows), strict=True)}
-            for rows in self._pieces(np.arange(count))
-        ]
-        return pieces[0] if len(pieces) == 1 else concatenate(pieces)
+        if count <= self._piece_rows:
+            return {
+                name: array[:count].copy() for name, array in zip(names, program.run_whole(inputs, count), strict=True)
+            }
+        return concatenate(
+            [
+                {name: array[: len(rows)].copy() for name, array in zip(names, program.run(inputs, rows), strict=True)}
+                for rows in self._pieces(np.arange(count))
+            ]
+        )
 
     def _pieces(self, rows: np.ndarray, starts: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """No sequence is cut."""
@@ -96,7 +102,8 @@ class Compiled:
         table = mx.sym.stop_gradient(mx.sym.stack(*terms.values()))
         objective = mx.sym.make_loss(mx.sym.elemwise_mul(next(iter(terms.values())), mx.sym.var(ROW_WEIGHTS)))
         whole = with_broadcasting(model.renamed(mx.sym.Group([objective, table])), model.shapes(3) | shapes)
-        graph, tilings = self._optimized(whole, batch)
+        graph, tilings = self._optimized(whole, batch, shapes | {ROW_WEIGHTS: (3,)})
+        rewrites.block_gradients_times_zero(graph, zero_scalars(batch))
         rewrites.use_plain_sums(graph)
         if model.context == mx.cpu() and "avx512bw" not in cpu_flags():
             rewrites.use_sigmoids_for_tanh(graph)
@@ -105,26 +112,28 @@ class Compiled:
     def gradient(
         self, loss: Loss, gradients: FlatArrays, sequence_length: int | None, names: Collection[str]
     ) -> Gradient:
-        compiled: list[tuple[Program, list[str]]] = []
+        compiled: list[tuple[Program, list[str], list[np.ndarray]]] = []
 
         def compute(batch: Arrays, rows: np.ndarray, weight: float) -> dict[str, float]:
             if not compiled:
-                compiled.append(
-                    self._training(loss, batch, {name: gradients.parts[name] for name in names}, sequence_length)
+                program, terms = self._training(
+                    loss, batch, {name: gradients.parts[name] for name in names}, sequence_length
                 )
-            program, terms = compiled[0]
-            sums = np.zeros(len(terms))
-            if not len(rows):
-                gradients.whole.host[:] = 0
+                unreached = [part.host for name, part in gradients.parts.items() if name not in program.differentiated]
+                compiled.append((program, terms, unreached))
+            program, terms, unreached = compiled[0]
+            sums: Any = 0
             for number, piece in enumerate(self._pieces(rows, batch[SEQUENCE_STARTS] if sequence_length else None)):
                 earlier = gradients.whole.host.copy() if number else None
                 (table,) = program.run(batch, piece, weight)
-                sums += table[:, : len(piece)].sum(axis=1, dtype=np.float64)
+                sums += np.add.reduce(table[:, : len(piece)], 1, np.float64)
                 gradients.whole.download()
-                for name in gradients.parts.keys() - program.differentiated:  # Another loss may have written these.
-                    gradients.parts[name].host.fill(0)
+                for gradient in unreached:  # Another loss may have written these.
+                    gradient.fill(0)
                 if earlier is not None:
                     gradients.whole.host += earlier
+            if not len(rows):
+                gradients.whole.host[:], sums = 0, np.zeros(len(terms))
             return dict(zip(terms, (sums * weight).tolist(), strict=True))
 
         return compute

@@ -2,7 +2,7 @@ PYTHON ?= python3
 GAME ?= Breakout
 BIN := .venv/bin
 
-.PHONY: cartpole breakout atari test lint
+.PHONY: cartpole breakout atari test quick lint docs
 
 cartpole: .venv/.plain
 	$(BIN)/ppo-mx train cartpole $(FLAGS)
@@ -15,6 +15,12 @@ atari: .venv/.mpi
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(FLAGS)
+
+quick: .venv/.dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m 'not slow' $(FLAGS)
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -17,7 +17,16 @@ EXTRAS = {
 }
 EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})
 EXTRAS["envpool"] = ["envpool>=1.2.5,<2"]  # 740 MB, so it is not in "all"
-EXTRAS["dev"] = [*EXTRAS["all"], *EXTRAS["envpool"], "pytest>=8", "pytest-xdist", "ruff", "mypy"]
+EXTRAS["dev"] = [
+    *EXTRAS["all"],
+    *EXTRAS["envpool"],
+    "pytest>=8",
+    "pytest-xdist",
+    "ruff",
+    "mypy",
+    "mkdocs>=1.6,<2",
+    "mkdocstrings[python]",
+]
 
 setup(
     name="ppo-mx",

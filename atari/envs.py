@@ -12,7 +12,13 @@ from atari.wrappers import FrameSkip, FrameStack, FreshStart, LearnerSignals, Ra
 def make_env(
     config: AtariConfig, render_mode: str | None = None, num_envs: int | None = None
 ) -> gym.Env | gym.vector.VectorEnv:
-    """One game in our wrappers. Given `num_envs`, and with the native back end, a vector env of that many."""
+    """Build one game in our wrappers, or a vector of games.
+
+    Args:
+        config: The game and its preprocessing. Observations are (frames x channels, height, width) uint8.
+        render_mode: `"rgb_array"` lets the game render.
+        num_envs: With the native back end, return a vector env of this many games.
+    """
     config = config._settled()
     if num_envs and config._has_pausable_envs():
         return NativeAtari(config, num_envs)

@@ -31,9 +31,14 @@ def train(
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
 ) -> Path:
-    """Train a new run and return its folder, by default a new one under `runs/`.
+    """Train a new run, and return its folder.
 
-    With `resume`, a run of the same settings and code that `run_dir` holds already goes on instead.
+    Args:
+        config: The settings.
+        run_dir: The folder to make. By default a new one under `runs/`.
+        resume: If `run_dir` holds a run of the same settings and code, go on with it.
+        callbacks: Functions that get an `Iteration` after every update.
+        quiet: Print no progress.
     """
     if not isinstance(config, Config):
         raise InputError(f"train needs a ppo_mx.Config, not {config!r}.")
@@ -76,9 +81,17 @@ def resume(
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
 ) -> Path:
-    """Go on from a run's last whole checkpoint. The settings that are given replace the saved ones.
+    """Go on from a run's last whole checkpoint, and return its folder.
 
-    `code` is the run's copy of your files, those files as they are now, or a config with the code that no file holds.
+    Args:
+        run_dir: The run's folder.
+        total_steps: A new end. Schedules with no duration of their own stretch to it.
+        workers: A new number of MPI processes.
+        threads: A new number of threads for each.
+        code: `"saved"` runs the run's copies of your files, and `"current"` the files as they are now.
+            A config supplies code that no file holds, such as a notebook's.
+        callbacks: Functions that get an `Iteration` after every update.
+        quiet: Print no progress.
     """
     refuse_training_on_import()
     folder = RunFolder(run_dir)
@@ -89,7 +102,13 @@ def resume(
 
 
 def load(run_dir: PathLike, *, checkpoint: Checkpoint = "latest", seed: int | None = None) -> Policy:
-    """The policy of a run folder, or of one `policy.safetensors`. `seed` fixes its sampled actions."""
+    """Load a trained policy, on the CPU in float32. None of the run's own code is imported.
+
+    Args:
+        run_dir: A run's folder, or one `policy.safetensors`.
+        checkpoint: The latest weights, or those that scored best in the run's own evaluations.
+        seed: Fixes the sampled actions.
+    """
     from ppo_mx.run.saved import load_agent
 
     saved = load_agent(run_dir, checkpoint)
@@ -107,7 +126,21 @@ def evaluate(
     code: Code = "saved",
     **settings: Any,
 ) -> dict[str, Any]:
-    """Score a run's policy, as `ppo-mx evaluate --json` does. Any other keyword changes that setting for this call."""
+    """Score a run's policy on whole episodes, and keep the score in its folder.
+
+    Args:
+        run_dir: A run's folder, or one `policy.safetensors`.
+        episodes: How many to play. By default the run's `eval_episodes`.
+        seed: Picks the episodes and the sampled actions. By default the run's.
+        deterministic: Take the most likely action. By default the run's `eval_deterministic`.
+        max_steps: Cut an episode here. By default the run's `eval_max_steps`.
+        checkpoint: As in `load`.
+        code: As in `resume`.
+        **settings: Settings to change for this call. `env_kwargs` are added to the run's.
+
+    Returns:
+        The dict that `ppo-mx evaluate --json` prints. Returns are sums of the env's raw rewards.
+    """
     from ppo_mx.run.saved import load_agent
 
     changes = _given(eval_episodes=episodes, seed=seed, eval_deterministic=deterministic, eval_max_steps=max_steps)

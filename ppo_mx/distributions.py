@@ -78,9 +78,13 @@ def _bounded(F: Any, log_std: Tensor) -> Tensor:
 
 
 class Gaussian(Distribution):
-    """A diagonal Gaussian, whose samples are clipped or go through `tanh`.
+    """A diagonal Gaussian. `log_prob` is that of the raw sample, since tanh's Jacobian cancels in PPO's ratio.
 
-    `log_prob` is that of the raw sample, since tanh's Jacobian cancels in PPO's ratio and in the KL.
+    Args:
+        size: How many real numbers an action has.
+        initial_log_std: The first log standard deviation. It is held within -5 and 2.
+        state_dependent: The network gives the log standard deviations too.
+        tanh: Samples go through tanh. Otherwise they are clipped.
     """
 
     parameter_names = ("means", "log_stds")

@@ -27,7 +27,15 @@ def _orthogonal(gain: float) -> Any:
 
 
 class ActorCritic(mx.gluon.HybridBlock):
-    """A policy head and a value head, on one trunk or on one each. `make_trunk` returns a HybridBlock."""
+    """A policy head and a value head, on one trunk or on one each. It maps (B, ...) to (B, num_outputs) and (B,).
+
+    Args:
+        num_outputs: The width of the policy head, as a `network_factory` is told it.
+        make_trunk: Returns a new HybridBlock from observations to (B, features).
+        shared_trunk: Whether both heads read one trunk.
+        input_scale: The observations are multiplied by this first.
+        make_value_trunk: Returns the value's trunk, if that is to differ.
+    """
 
     # The memory and gsde_interval settings set these.
     _memory: Any = None
@@ -51,7 +59,7 @@ class ActorCritic(mx.gluon.HybridBlock):
         self.value_head = nn.Dense(1, weight_initializer=_orthogonal(1.0))
 
     def trunk_features(self, F: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
-        """What the policy head reads, and what the value head reads. A subclass can put more heads on them."""
+        """What the two heads read of `observations`: each is (B, features). `F` is that of `hybrid_forward`."""
         if not isinstance(observations, Parts):
             observations = F.cast(observations, "float32")  # Arithmetic on uint8 would stay uint8.
             observations = observations if self.input_scale == 1 else observations * self.input_scale
@@ -116,10 +124,22 @@ class _PartsTrunk(mx.gluon.HybridBlock):
 
 
 class ConvActorCritic(ActorCritic):
-    """The network of Mnih et al. 2015, by default.
+    """A network for (B, channels, height, width) pictures from 0 to 255. By default that of Mnih et al. 2015.
 
-    With `center`, it subtracts each picture's mean. Otherwise a bright background can push a first-layer filter
-    below zero at every position at once, and such a filter never learns again.
+    Args:
+        num_outputs: The width of the policy head, as a `network_factory` is told it.
+        filters: Each convolution's number of filters.
+        kernels: Each convolution's kernel width.
+        strides: Each convolution's stride.
+        padding: Pixels of padding in each convolution.
+        center: Subtract each picture's mean. Otherwise a bright background can push a first-layer filter
+            below zero at every position at once, and such a filter never learns again.
+        hidden_sizes: The dense layers' widths.
+        activation: A value of the `activation` setting.
+        shared_trunk: Whether both heads read one trunk.
+        input_scale: The observations are multiplied by this first.
+        value_hidden_sizes: Other widths for the value, which then has its own trunk.
+        layer_norm: Put LayerNorm between each dense layer and its activation.
     """
 
     def __init__(
@@ -154,6 +174,18 @@ class ConvActorCritic(ActorCritic):
 
 
 class MlpActorCritic(ActorCritic):
+    """A network of dense layers, for (B, features) observations.
+
+    Args:
+        num_outputs: The width of the policy head, as a `network_factory` is told it.
+        hidden_sizes: The dense layers' widths.
+        activation: A value of the `activation` setting.
+        shared_trunk: Whether both heads read one trunk.
+        input_scale: The observations are multiplied by this first.
+        value_hidden_sizes: Other widths for the value, which then has its own trunk.
+        layer_norm: Put LayerNorm between each dense layer and its activation.
+    """
+
     def __init__(
         self,
         num_outputs: int,

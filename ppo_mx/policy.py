@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Policy:
-    """What `ppo_mx.load` returns. Its methods take a batch of observations as the env gives them."""
+    """A trained policy, as `ppo_mx.load` returns it. It applies the saved normalisation, and never updates it."""
 
     def __init__(
         self, agent: "Agent", step: int, seed: int | None = None, read_config: Callable[[], Config] | None = None
@@ -28,18 +28,28 @@ class Policy:
         self._agent = agent
         self._rng = np.random.default_rng(seed)
         self._read_config = read_config
-        self.step = step
+        self.step: int = step
+        """The steps that it was trained for."""
         self.observation_space: Space[Any] = agent.spaces.observations.space
+        """That of the env, or of one agent."""
         self.action_space: Space[Any] = agent.spaces.actions.space
-        self.has_memory = agent.has_memory
+        """That of the env, or of one agent."""
+        self.has_memory: bool = agent.has_memory
+        """Whether it must be called with `act_with_memory`."""
 
     @cached_property
     def config(self) -> Config:
-        """If the run has a config class of its own, the first use of this imports it."""
+        """Its settings. If the run has a config class of its own, the first use of this imports it."""
         return self._read_config() if self._read_config else self._agent.config
 
     def act(self, observations: Any, deterministic: bool = False, *, masks: Any = None) -> np.ndarray:
-        """One action for each observation, which the env accepts as it is. Epsilon plays no part."""
+        """Choose B actions, which the env accepts as they are. Epsilon plays no part.
+
+        Args:
+            observations: B observations as the env gives them, in a list or an array.
+            deterministic: Take the most likely action, and not a sample.
+            masks: A mask of legal actions for each observation. A policy that was trained with masks needs them.
+        """
         if self.has_memory:
             raise InputError(
                 "This policy has memory. Call `actions, states = policy.act_with_memory(observations, states)`."
@@ -55,7 +65,15 @@ class Policy:
         deterministic: bool = False,
         masks: Any = None,
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """The actions, and the states for the next call. A state is blank if None, and where `starts` is true."""
+        """Choose B actions, and return them with the memory's states for the next call.
+
+        Args:
+            observations: B observations as the env gives them, in a list or an array.
+            states: (B, S), from the last call. None is a blank memory.
+            starts: (B,) booleans. The memory is blank where an episode has just begun.
+            deterministic: As in `act`.
+            masks: As in `act`.
+        """
         inputs = self._inputs(observations, states, starts)
         if masks is not None or self._agent.config.action_masks:
             inputs[MASKS] = self._encode_masks(masks, row_count(inputs))
@@ -63,9 +81,11 @@ class Policy:
         return self._agent.spaces.actions.decode(choice["squashed"]), choice.get(STATES)
 
     def value(self, observations: Any, states: Any = None) -> np.ndarray:
-        """(B,) discounted returns, with reward scaling undone.
+        """Estimate (B,) discounted returns, in the env's units. A fitted baseline answers for an episode's start.
 
-        A fitted baseline also depends on the time. It answers for an episode that begins here.
+        Args:
+            observations: B observations as the env gives them, in a list or an array.
+            states: (B, S), with memory.
         """
         if self._agent.config.central_critic:
             raise InputError("A central critic reads the whole env's state. Use predict(..., global_state=).")
@@ -82,10 +102,14 @@ class Policy:
         global_state: Any = None,
         from_rollout: bool | None = None,
     ) -> Prediction:
-        """The `outputs` (logits, then continuous parameters), the `values` as `value` gives them, and extra outputs.
+        """Give all of the network's outputs, so that this policy can teach another. Values are in the env's units.
 
-        It also takes a rollout's or a batch's observations, states and masks, so that this policy can teach another.
-        `from_rollout` is needed only where those have the env's own shape and mean something else.
+        Args:
+            observations: A batch as the env gives them, or a rollout's or a batch's, with any leading axes.
+            states: (..., S), with memory.
+            masks: Masks of legal actions. An illegal action's logit becomes -1e9.
+            global_state: (..., G), as a rollout holds it. Without it, a central critic gives no `values`.
+            from_rollout: Which of the two `observations` are. It is needed only where both have the same shape.
         """
         agent, codec = self._agent, self._agent.spaces.observations
         is_encoded = codec.leading_axes(observations) is not None

@@ -1,5 +1,6 @@
 """The docs match the product, and their examples run."""
 
+import inspect
 import pkgutil
 import re
 import runpy
@@ -11,11 +12,12 @@ from pathlib import Path
 import pytest
 
 from atari import AtariConfig
-from command import PPO_MX
-from helpers import ROOT, run_process
+from command import PPO_MX, main
+from helpers import ROOT, TINY_FLAGS, run_process
 from ppo_mx.run_folder.folder import RunFolder
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SHORT = [*TINY_FLAGS, "--total-steps=32", "--workers=1"]
 
 
 def page(name):
@@ -76,6 +78,46 @@ def follow(name, module):
 def test_the_walk_through_an_idea():
     assert "probability of beating PPO" in follow("ideas.md", "dual.py").stdout
     assert Path("dual-clip.png").stat().st_size
+
+
+def test_the_recipes():
+    Path("experiments/ideas").mkdir(parents=True)
+    for idea in ROOT.glob("experiments/ideas/[!_]*.py"):
+        Path("experiments/ideas", idea.name).write_text(with_frozen_presets(idea.read_text()))
+    for language, code in code_blocks("recipes.md"):
+        if language == "python":
+            Path(code.split()[1]).write_text(with_frozen_presets(code))
+        for line in code.splitlines() if language == "sh" else ():
+            command, *words = line.replace("1-5", "1").split()[1:]
+            shorter = {"evaluate": ["--episodes=1", "--max-steps=9"], "report": []}.get(command, SHORT)
+            main([command, *words, *shorter])
+    assert len(list(Path("runs").iterdir())) == 4
+
+
+def test_the_table_of_tensor_calls():
+    from ppo_mx.runtime.engine import mx
+
+    calls = re.findall(
+        r"`((?:F\.|table\.reshape)[^`]*\))`", page("ideas.md").partition("| PyTorch |")[2].partition("\n\n")[0]
+    )
+    shapes = {"x": (3,), "y": (3,), "index": (3,), "table": (3, 2)}
+    assert len(calls) > 15
+    for call in calls:
+        symbol = eval(call, {"F": mx.sym, **{name: mx.sym.var(name, shape=shape) for name, shape in shapes.items()}})
+        assert symbol.infer_shape()[1][0][0] == 3
+
+
+@pytest.mark.parametrize("package", ["ppo_mx", "ppo_mx.networks", "ppo_mx.distributions", "atari"])
+def test_every_public_name_is_in_the_reference_with_its_arguments(package):
+    module = pkgutil.resolve_name(package)
+    for name in module.__all__:
+        assert f"::: {package}.{name}\n" in page("reference.md")
+        item = getattr(module, name)
+        members = vars(item).items() if name in ("Policy", "Learner", "Batch", "Iteration") else [(name, item)]
+        for member in (member for key, member in members if inspect.isfunction(member) and not key.startswith("_")):
+            assert set(inspect.signature(member).parameters) - {"self"} <= set(re.findall(r"\w+", member.__doc__)), (
+                member
+            )
 
 
 def test_the_tutorial():

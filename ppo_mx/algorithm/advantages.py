@@ -11,7 +11,12 @@ from ppo_mx.parallel.ranks import ALONE, Ranks
 
 
 def gae_targets(rollout: Rollout, config: Config) -> dict[str, np.ndarray]:
-    """The default `advantage_function`: (T, N) `advantages` and `value_targets`, in the learner's units."""
+    """The default `advantage_function`. It returns (T, N) `advantages` and `value_targets`.
+
+    Args:
+        rollout: Its rewards and values are in the learner's units, and so are the results.
+        config: It reads `gamma`, `gae_lambda`, `value_lambda` and `value_target`.
+    """
     steps = rollout.rewards, rollout.values, rollout.next_values, rollout.terminated, rollout.ended
     advantages = gae(*steps, config.gamma, config.gae_lambda)
     value_lambda = 1.0 if config.value_target == "returns" else config.value_lambda
@@ -28,11 +33,16 @@ def gae(
     gamma: float,
     gae_lambda: float,
 ) -> np.ndarray:
-    """Generalised advantages (Schulman et al. 2016, arXiv:1506.02438). Every array is (T, N), as in a `Rollout`.
+    """Generalised advantages (Schulman et al. 2016, arXiv:1506.02438). Every array is (T, N), and so is the result.
 
-    `next_values` are those of the true successors, and count unless the episode `terminated`.
-    Nothing is carried back over a step that `ended` one.
-    With lambda 1, advantage + value is the bootstrapped discounted return.
+    Args:
+        rewards: In any units.
+        values: In the same units.
+        next_values: Those of the observations that truly followed, before any reset.
+        terminated: True where the next value does not count.
+        ended: True where an episode ended. Nothing is carried back over such a step.
+        gamma: The discount.
+        gae_lambda: With 1, advantage + value is the bootstrapped discounted return.
     """
     shapes = {array.shape for array in (rewards, values, next_values, terminated, ended)}
     if len(shapes) != 1 or rewards.ndim != 2:

@@ -28,7 +28,12 @@ FIT_OPTIONS = {
 
 
 def ppo_update(learner: "Learner", batch: Batch) -> dict[str, float]:
-    """The default `update_function`: `epochs` passes of the run's loss over the batch. It returns their metrics."""
+    """The default `update_function`: `epochs` passes of the run's loss. It returns their metrics.
+
+    Args:
+        learner: The network in training.
+        batch: This iteration's samples.
+    """
     return learner.fit(learner.config.loss_function or ppo_loss, batch)
 
 
@@ -113,7 +118,13 @@ class Learner:
         return tuple(name for name in known if any(name in names for names in found.values()))
 
     def predict(self, observations: Any, states: Any = None, global_state: Any = None) -> Prediction:
-        """The network's `outputs`, `values` in the learner's units, and extra outputs, for raw observations."""
+        """Give all of the network's outputs, with the present weights. Values are in the learner's units.
+
+        Args:
+            observations: Raw, as a batch or a rollout holds them, with any leading axes.
+            states: (..., S), with memory. None is a blank memory.
+            global_state: (..., G). Without it, a central critic gives no `values`.
+        """
         return self._agent.predict(observations, states, global_state)
 
     def weights(self) -> dict[str, np.ndarray]:
@@ -148,7 +159,7 @@ class Learner:
             self._fitter.clear_optimizers({name: mask for name, mask in masks.items() if mask.any()})
 
     def average(self, values: Any) -> Any:
-        """The mean along the first axis, over the rows of all workers. A single number counts as one row."""
+        """The mean of `values` along its first axis, over the rows of all workers. A single number is one row."""
         rows = np.atleast_1d(np.asarray(values, np.float64))
         with self._in_step("average", rows.shape[1:]):
             return self._ranks.sum(rows.sum(axis=0)) / self._ranks.sum(len(rows))
@@ -159,7 +170,7 @@ class Learner:
             return self._remake()
 
     def set_env_attr(self, name: str, value: Any) -> None:
-        """Set an attribute of every training env, or of the wrapper that has it, as its next episode begins."""
+        """Set the attribute `name` to `value` in every training env or its wrapper, as its next episode begins."""
         value = trees.copied(value, f"set_env_attr({name!r})")
         with self._in_step("set_env_attr", name, value), self._ranks.together():
             self._envs.set_attribute(name, value)

@@ -10,7 +10,13 @@ MAX_LOG_RATIO = 20.0
 
 
 def ppo_loss(F: Any, data: LossData, config: Config) -> dict[str, Tensor]:
-    """The default `loss_function`. The mean of "loss" is minimised, and the mean of every term is logged."""
+    """The default `loss_function`. It returns (B,) terms. The mean of "loss" is minimised, and each mean is logged.
+
+    Args:
+        F: MXNet's `sym` on the fast path, and its `nd` with `eager`.
+        data: The samples, and the network's outputs for them.
+        config: The run's settings.
+    """
     log_ratios = log_ratio(F, data.log_probs, data.old_log_probs)
     policy_loss = clipped_surrogate_loss(F, log_ratios, data.advantages, data.clip_range)
     loss = policy_loss - data.entropy_weight * data.entropy

@@ -20,15 +20,19 @@ class Schedule:
     """
 
     start: float
+    """The value at step 0."""
     end: float
+    """The value from `duration` on."""
     duration: float | None = None
+    """In steps."""
     shape: Shape = "linear"
+    """A straight line, half a cosine, or a constant ratio."""
     corners: tuple[tuple[float, float], ...] = ()
     """The (step, value) points that a piecewise line passes on its way."""
 
     @classmethod
     def piecewise(cls, points: Iterable[tuple[float, float]]) -> "Schedule":
-        """Straight lines through (step, value) points. It is level before the first and after the last."""
+        """Straight lines through `points`, each a (step, value). It is level before the first and after the last."""
         pairs = [(step, value) for step, value in points]
         if len(pairs) < 2:
             raise InputError("A piecewise schedule needs at least two (step, value) points.")

@@ -38,7 +38,7 @@ ConfigT = TypeVar("ConfigT", bound="Config")
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """The settings of a run. A step is one agent decision, summed over envs."""
+    """The settings of a run, as keywords. A step is one agent decision, summed over envs."""
 
     # The run
     env: str = "CartPole-v1"
@@ -253,7 +253,7 @@ class Config:
             object.__setattr__(self, name, read_setting(name, kind, getattr(self, name)))
 
     def replace(self: ConfigT, **settings: Any) -> ConfigT:
-        """A copy with these settings changed."""
+        """A copy with these `settings` changed."""
         return dataclasses.replace(self, **settings)
 
     def _changed(self: ConfigT, **settings: Any) -> ConfigT:

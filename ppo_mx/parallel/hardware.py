@@ -30,7 +30,10 @@ def _cgroup_numbers(controller: str, *files: str) -> Iterator[list[int]]:
 
 def core_count() -> int:
     quotas = [*_cgroup_numbers("", "cpu.max"), *_cgroup_numbers("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
-    return min([len(os.sched_getaffinity(0)), *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
+    granted = [int(count)] if (count := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal() else []
+    return min(
+        [len(os.sched_getaffinity(0)), *granted, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)]
+    )
 
 
 def free_memory() -> int:

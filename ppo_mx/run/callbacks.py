@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -11,23 +12,31 @@ from ppo_mx.policy import Policy
 
 
 class Iteration:
-    """One finished rollout and update."""
+    """One finished rollout and update, as a callback sees it."""
 
     def __init__(
-        self, metrics: dict[str, float | None], policy: Policy, evaluation: Mapping[str, Any] | None = None
+        self,
+        metrics: dict[str, float | None],
+        policy: Policy,
+        run_dir: Path,
+        evaluation: Mapping[str, Any] | None = None,
     ) -> None:
         self._metrics = metrics
         self._built_in = set(metrics)
         self._stop_requested = False
         self.step: int = policy.step
+        """Steps so far."""
+        self.run_dir: Path = run_dir
+        """The run's folder."""
         self.policy: Policy = policy
         """The agent in training. It moves on with the next iteration."""
         self.metrics: Mapping[str, float | None] = MappingProxyType(metrics)
+        """This iteration's row of metrics.csv."""
         self.evaluation = evaluation
         """As `ppo_mx.evaluate` gives it, if one was due after this iteration."""
 
     def log(self, name: str, value: float) -> None:
-        """Add a number to this iteration's metrics. The next row of metrics.csv has its latest value."""
+        """Add `value` to the column `name` of metrics.csv. The next row has its latest value."""
         if not re.fullmatch(COLUMN_NAME, name) or name in self._built_in:
             raise InputError(f"A metric cannot be named {name!r}. Use a new name, of letters, digits and _ . / -")
         self._metrics[name] = float(value)

@@ -112,7 +112,9 @@ class Loop:
         with self.ranks.together():
             if (self.callbacks or self.passed_callbacks) and self.ranks.is_leader:
                 policy = Policy(self.trainer.agent, metrics["step"])
-                iteration = Iteration(metrics, policy, evaluation.details() if evaluation else None)
+                iteration = Iteration(
+                    metrics, policy, self.job.folder.path, evaluation.details() if evaluation else None
+                )
                 for callback in (*self.callbacks, *self.passed_callbacks):
                     callback(iteration)
                     if iteration._stop_requested and not (stop_requested or is_last):

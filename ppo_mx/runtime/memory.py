@@ -25,7 +25,7 @@ FUSED_MODES = {mx.gluon.rnn.LSTMCell: "lstm", mx.gluon.rnn.GRUCell: "gru"}
 
 
 class Memory(mx.gluon.HybridBlock):
-    """A layer that runs a Gluon recurrent cell along each episode. Its state is zero at the episode's start."""
+    """A layer that runs a Gluon recurrent `cell` along each episode, from a state of zeros. It takes (B, features)."""
 
     def __init__(self, cell: Any) -> None:
         super().__init__()

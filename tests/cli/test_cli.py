@@ -1,9 +1,9 @@
+import ast
 import shlex
 import sys
 
 import pytest
 
-from command import PRESETS
 from helpers import ROOT, TINY_FLAGS, run_process, saved_steps, started
 from ppo_mx import extras
 from ppo_mx.cli.program import COMMANDS
@@ -113,7 +113,11 @@ def test_a_reader_that_leaves_early_causes_no_traceback(command):
 
 def test_every_preset_is_listed(cli):
     presets, agents = cli("presets").out.split("\n\n")
-    assert [line.split()[0] for line in presets.splitlines()] == PRESETS.names()
+    files = sorted(ROOT.glob("tests/support/frozen_presets/[!_]*.py"))
+    described = [
+        [file.stem.replace("_", "-"), ast.get_docstring(ast.parse(file.read_text())).splitlines()[0]] for file in files
+    ]
+    assert [line.split(maxsplit=1) for line in presets.splitlines()] == described
     assert agents.splitlines()[1:] == sorted(map(str, ROOT.glob("experiments/pretrained/*")))
 
 

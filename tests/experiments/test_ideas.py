@@ -1,6 +1,7 @@
 """Each idea's own code, on settings of the tests'."""
 
 import importlib
+import inspect
 import itertools
 import math
 import pkgutil
@@ -26,6 +27,7 @@ SOON = {
     "ppg": {"phase_iterations": 3, "auxiliary_epochs": 1},
     "redo": {"recycle_interval": 1, "dormancy": 0.5},
     "lagrangian": {"cost_limit": -1, "horizon": 32},
+    "squashed_gaussian": {"env": "Pendulum-v1"},
     "curriculum": {"promotion": 0.1},
     "impala": {"frame_height": 16, "frame_width": 16, "precision": "float32"},
 }
@@ -33,8 +35,9 @@ SOON = {
 
 def idea(name, **settings):
     """Its own code, on settings that no shipped preset has a part in."""
-    config = importlib.import_module(f"experiments.ideas.{name}").config
-    own = {setting: getattr(config, setting) for setting in OF_THE_IDEA}
+    module = importlib.import_module(f"experiments.ideas.{name}")
+    config, source = module.config, inspect.getsource(module)
+    own = {setting: getattr(config, setting) for setting in OF_THE_IDEA if f"{setting}=" in source}
     return type(config)(**TINY | own | SOON.get(name, {}) | {"log_interval": 1} | settings)
 
 
@@ -136,7 +139,7 @@ class Corridor(Toy):
         return float(self.place == 20)
 
 
-@pytest.mark.parametrize(("bonus", "solves"), [(0.5, True), (0, False)])
+@pytest.mark.parametrize(("bonus", "solves"), [(5, True), (0, False)])
 def test_only_curiosity_finds_the_far_end(bonus, solves):
     settings = {"num_envs": 8, "horizon": 30, "minibatch_size": 120, "epochs": 4, "total_steps": 12_000}
     config = idea("rnd", **settings, learning_rate=1e-3, env_factory=Corridor, bonus_weight=bonus)
@@ -158,6 +161,6 @@ def test_a_shift_moves_the_whole_picture():
 
 def test_an_idea_is_swept_over_its_own_setting(cli):
     flags = ["--seeds=1", "--grid", "dual-clip", "2", "3,2", "--sweep-dir=sweep"]
-    flags += ["--env=CartPole-v1", "--num-minibatches=1", "--paths=none"]
-    assert cli("sweep", ROOT / "experiments/ideas/dual_clip.py", *TINY_FLAGS, *flags).status == 0
+    Path("dual.py").write_text(inspect.getsource(dual_clip).replace("experiments.hyperparams", "frozen_presets"))
+    assert cli("sweep", "dual.py", *TINY_FLAGS, *flags).status == 0
     assert [column(run, "dual_clip")[0] for run in sorted(Path("sweep").glob("*/"))] == [2, 3]

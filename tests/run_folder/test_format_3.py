@@ -1,0 +1,29 @@
+"""Run folders of format 3, stopped halfway. Every release loads and resumes them, so they are never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ppo_mx
+from helpers import column
+
+SAMPLES = Path(__file__).parents[1] / "format_3"
+EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
+
+
+def outputs_on_a_ramp(run):
+    policy = ppo_mx.load(run)
+    size = policy.observation_space.shape[0]
+    return policy.predict(np.linspace(0, 1, 2 * size, dtype=np.float32).reshape(2, size)).outputs.ravel().tolist()
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_it_answers_and_reports_as_it_did_and_resumes_whole(cli, name):
+    assert outputs_on_a_ramp(SAMPLES / name) == pytest.approx(EXPECTED[name]["outputs"], rel=1e-3, abs=1e-4)
+    assert f"{EXPECTED[name]['score']:.1f} +-" in cli("report", SAMPLES / name, "--each-run").out
+    outcome = cli("resume", shutil.copytree(SAMPLES / name, "run"))
+    assert (outcome.status, "Fresh episodes" in outcome.err) == (0, False)
+    assert column("run", "loss") == pytest.approx(EXPECTED[name]["losses"], rel=5e-3, abs=1e-4)

@@ -14,6 +14,7 @@ atari: .venv/.mpi
 	$(BIN)/ppo-mx train atari-fast --env '$(GAME)' $(FLAGS)
 
 test: .venv/.dev
+	$(BIN)/python -m compileall -q ppo_mx atari experiments
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(FLAGS)
 
 quick: .venv/.dev

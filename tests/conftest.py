@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 
 # Tests run side by side, and threads that wait for each other would spin on shared cores.
-os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_NUM_THREADS"] = os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("helpers")
 

@@ -5,6 +5,7 @@ from ppo_mx import Schedule
 
 config = AtariConfig(
     env="Breakout",
+    label="atari-fast",
     sticky_actions=0.25,
     total_steps=5_998_592,  # the last whole rollout within 6M steps
     frame_height=68,

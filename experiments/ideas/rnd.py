@@ -21,11 +21,12 @@ class RndConfig(ppo_mx.Config):
     bonus_weight: float = 5.0
     """The intrinsic advantages' weight, beside 1 for the env's. With 0 this is plain PPO."""
     intrinsic_gamma: float = 0.99
-    """The discount of the intrinsic rewards."""
+    predictor_rate: float = 0.01
+    """Its share of the learning rate. At the full rate, it would learn this small space at once."""
 
 
 class WithNovelty(MlpActorCritic):
-    def __init__(self, num_outputs: int, observation_shape: Any) -> None:
+    def __init__(self, num_outputs: int, observation_shape: Any, config: RndConfig) -> None:
         super().__init__(num_outputs)
         shapes = observation_shape.values() if isinstance(observation_shape, dict) else [observation_shape]
         self.scales = [1 / 255 if len(shape) == 3 else 1 for shape in shapes]
@@ -34,9 +35,7 @@ class WithNovelty(MlpActorCritic):
         for layers in (self.predictor, self.target):
             layers.add(nn.Dense(64, activation="relu"), nn.Dense(64, activation="relu"), nn.Dense(16))
         self.target.collect_params().setattr("grad_req", "null")
-        self.predictor.collect_params().setattr(
-            "lr_mult", 0.01
-        )  # Or it would learn the whole of a small space at once.
+        self.predictor.collect_params().setattr("lr_mult", config.predictor_rate)
 
     def hybrid_forward(self, F: Any, observations: Any) -> tuple[Any, ...]:
         parts = observations if isinstance(observations, tuple) else [observations]

@@ -109,7 +109,7 @@ def read_scores(run: Run, only: str | None = None, from_logs: bool = True) -> tu
     """
     paths, scores, left_out = score_paths(run.folder, only), [], []
     for path, record in sorted(
-        ((path, read_score(path)) for path in paths),
+        ((path, read_score(path, run.settings)) for path in paths),
         key=lambda pair: (pair[0].name != SCORE, -(pair[1].get("episodes") or 0)),
     ):
         if shows := _checkpoint_shown(run, record):

@@ -17,9 +17,9 @@ def upgraded_settings(settings: Tree, version: int, read_policy: Callable[[], Tr
     return _settings_of_format_2(settings) if version < 3 else settings
 
 
-def upgraded_score(score: Tree) -> Tree:
-    """Before format 3 a score had no origin. Its step tells its checkpoint, and the run's settings its protocol."""
-    changed = score.get("changed_settings", {})
+def upgraded_score(score: Tree, settings: Tree) -> Tree:
+    """Before format 3 a score had no origin. In format 1 it named no changes, and Atari was scored on the wrappers."""
+    changed = score.get("changed_settings", {"backend": "wrappers"} if "noop_max" in settings else {})
     if "origin" not in score and isinstance(changed, dict) and "env" in changed:
         changed = changed | {"env": _with_fixed_frame_skip(changed["env"])}
     return {"origin": {}} | score | {"changed_settings": changed}

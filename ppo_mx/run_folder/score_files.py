@@ -30,8 +30,8 @@ def score_paths(folder: RunFolder, only: str | None = None) -> list[Path]:
     return [path for path in paths if path.exists()]
 
 
-def read_score(path: Path) -> dict[str, Any]:
-    score = upgraded_score(read_json(path))
+def read_score(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    score = upgraded_score(read_json(path), settings)
     for name in ("mean_return", "step"):
         if type(score.get(name)) not in (int, float) or not math.isfinite(score[name]):
             raise InputError(f"{path} must have a finite number as its {name}. Evaluate the run again.")

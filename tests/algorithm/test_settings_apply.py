@@ -93,7 +93,7 @@ def test_evaluations_share_no_seed_with_training_or_each_other(cli, train, monke
     training = seeds_of(lambda: train(env_factory=SeedLog))
     periodic = seeds_of(lambda: train("evaluated", env_factory=SeedLog, eval_interval=128)) - training
     final = seeds_of(lambda: cli("evaluate", "run")) - training - periodic
-    assert (len(periodic), len(final)) == (20, 20)  # Ten envs, each reset before and after its episode.
+    assert (len(periodic - {None}), len(final)) == (1, 1)  # An evaluation seeds its first episode.
 
 
 def test_it_learns_from_pictures(train):

@@ -51,7 +51,7 @@ def write_env(pay):
 
 def test_sweeps_and_plots_never_pool_two_codes(cli):
     write_env(1)
-    assert "env=Paid" in cli("sweep", "idea.py", "--seeds=1", "--sweep-dir=first").out
+    assert "\nPaid " in cli("sweep", "idea.py", "--seeds=1", "--sweep-dir=first").out
     write_env(100)
     assert "has other code" in cli("sweep", "idea.py", "--seeds=1-2", "--sweep-dir=first").err
     cli("train", "idea.py", "--seed=2", "--run-dir=second")
@@ -67,7 +67,13 @@ def test_every_trial_has_what_the_sweep_began_with():
         write_env(100)
         Path("idea.py").write_text(MODULE.replace("0.5", "0.9"))
         assert "paying" not in process.communicate()[0]
-    assert (RunFolder("sweep/seed=2").read_score()["mean_return"], ppo_mx.load("sweep/seed=2").config.gamma) == (4, 0.5)
+    assert (
+        json.loads(Path("sweep/seed=2/score.json").read_text())["mean_return"],
+        ppo_mx.load("sweep/seed=2").config.gamma,
+    ) == (
+        4,
+        0.5,
+    )
 
 
 def test_env_workers_evaluate_the_runs_own_copy(cli):

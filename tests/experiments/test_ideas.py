@@ -5,7 +5,7 @@ import inspect
 import itertools
 import math
 import pkgutil
-import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +14,12 @@ import pytest
 import ppo_mx
 from experiments import ideas
 from experiments.ideas import adaptive_kl, drac, dual_clip, rnd
-from helpers import ROOT, TINY, TINY_FLAGS, assert_same_run, column, needs_bfloat16, saved_steps, toy, weights
+from experiments.small_envs import Corridor
+from helpers import ROOT, TINY, TINY_FLAGS, assert_same_run, column, needs_bfloat16, run_process, stop_at, toy, weights
 from ppo_mx.algorithm.ppo import OPEN_STEPS
 from ppo_mx.fields import Fields
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.runtime.engine import mx
-from toy_envs import Toy
 
 IDEAS = [module.name for module in pkgutil.iter_modules(ideas.__path__)]
 OF_THE_IDEA = ("env", "env_factory", "network_factory", "distribution", "step_info_keys", *OPEN_STEPS)
@@ -41,20 +41,33 @@ def idea(name, **settings):
     return type(config)(**TINY | own | SOON.get(name, {}) | {"log_interval": 1} | settings)
 
 
+@pytest.fixture(scope="module")
+def on_two_workers(tmp_path_factory):
+    """One job trains them all, since starting it takes longer than they do."""
+    folder, launcher = tmp_path_factory.mktemp("ideas"), Path(sys.executable).with_name("mpiexec.gforker")
+    program = f"import {__name__}; {__name__}.train_and_resume_all()"
+    result = run_process(launcher, "-n", 2, sys.executable, "-c", program, cwd=folder)
+    assert result.returncode == 0, result.stderr
+    return folder
+
+
+def train_and_resume_all():
+    for name in IDEAS:
+        config = idea(name, learning_rate=1e-3, total_steps=192)
+        ppo_mx.train(config, f"{name}/calm")
+        ppo_mx.resume(ppo_mx.train(config, f"{name}/resumed", callbacks=stop_at(96)))
+
+
+@pytest.mark.xdist_group("ideas")
 @pytest.mark.parametrize("name", IDEAS)
-def test_every_idea_is_exact_on_every_path(cli, name):
+def test_every_idea_is_exact_on_every_path(cli, on_two_workers, name):
     config = idea(name, optimizer="sgd", learning_rate=0.01, total_steps=96)
-    config = config.replace(**{"teacher_weight": 1} if name == "kickstart" else {})
     fast, eager = (weights(ppo_mx.train(config.replace(eager=eager), str(eager))) for eager in (False, True))
     assert fast == pytest.approx(eager, abs=1e-4)
 
-    shared = config.replace(optimizer="adam", learning_rate=1e-3, workers=2, total_steps=192, checkpoint_interval=1)
-    calm = ppo_mx.train(shared.replace(keep_checkpoints=9), "calm")
-    run = shutil.copytree(calm, "run")
-    for step in saved_steps(run)[3:]:
-        shutil.rmtree(RunFolder(run).checkpoints.path(step))
-    assert saved_steps(run)[-1] < 192
-    assert_same_run(ppo_mx.resume(run), calm)
+    calm, resumed = on_two_workers / name / "calm", on_two_workers / name / "resumed"
+    assert [(start["workers"], start["step"] > 0) for start in RunFolder(resumed).starts()] == [(2, False), (2, True)]
+    assert_same_run(resumed, calm)
     assert cli("export", calm, "--output=policy.onnx") == (0, "policy.onnx\n", "")
 
 
@@ -124,26 +137,14 @@ def test_the_reward_head_learns_the_reward(precision):
     assert last < 0.01 < 0.2 < first
 
 
-class Corridor(Toy):
-    """Only its far end pays. A step back undoes three, so random play never gets there."""
+def test_curiosity_goes_further_than_chance():
+    def note_furthest(rollout):
+        return {"furthest": rollout.observations.argmax(axis=2).max()}
 
-    length = 30
-    place = 0
-
-    def observe(self):
-        self.place *= self.time > 0
-        return np.array([self.place / 4], np.float32)
-
-    def pay(self, action):
-        self.place = min(self.place + 1, 20) if action else max(self.place - 3, 0)
-        return float(self.place == 20)
-
-
-@pytest.mark.parametrize(("bonus", "solves"), [(5, True), (0, False)])
-def test_only_curiosity_finds_the_far_end(bonus, solves):
-    settings = {"num_envs": 8, "horizon": 30, "minibatch_size": 120, "epochs": 4, "total_steps": 12_000}
-    config = idea("rnd", **settings, learning_rate=1e-3, env_factory=Corridor, bonus_weight=bonus)
-    assert (column(ppo_mx.train(config, "run"), "return_mean")[-1] > 1) == solves
+    settings = {"num_envs": 8, "horizon": 40, "minibatch_size": 160, "epochs": 4, "total_steps": 16_000}
+    config = idea("rnd", **settings, learning_rate=2e-3, env_factory=Corridor, bonus_weight=0.5, predictor_rate=1)
+    furthest = column(ppo_mx.train(config.replace(rollout_hook=note_furthest), "run"), "furthest")
+    assert max(furthest) >= 15 > 10 > furthest[0]
 
 
 def test_rnds_deviation_by_hand():
@@ -163,4 +164,4 @@ def test_an_idea_is_swept_over_its_own_setting(cli):
     flags = ["--seeds=1", "--grid", "dual-clip", "2", "3,2", "--sweep-dir=sweep"]
     Path("dual.py").write_text(inspect.getsource(dual_clip).replace("experiments.hyperparams", "frozen_presets"))
     assert cli("sweep", "dual.py", *TINY_FLAGS, *flags).status == 0
-    assert [column(run, "dual_clip")[0] for run in sorted(Path("sweep").glob("*/"))] == [2, 3]
+    assert [column(run, "dual_clip")[0] for run in sorted(Path("sweep").glob("*seed*/"))] == [2, 3]

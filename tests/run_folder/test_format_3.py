@@ -23,7 +23,7 @@ def outputs_on_a_ramp(run):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_it_answers_and_reports_as_it_did_and_resumes_whole(cli, name):
     assert outputs_on_a_ramp(SAMPLES / name) == pytest.approx(EXPECTED[name]["outputs"], rel=1e-3, abs=1e-4)
-    assert f"{EXPECTED[name]['score']:.1f} +-" in cli("report", SAMPLES / name, "--each-run").out
+    assert f"{EXPECTED[name]['score']:,.1f} +-" in cli("report", SAMPLES / name, "--each-run").out
     outcome = cli("resume", shutil.copytree(SAMPLES / name, "run"))
     assert (outcome.status, "Fresh episodes" in outcome.err) == (0, False)
     assert column("run", "loss") == pytest.approx(EXPECTED[name]["losses"], rel=5e-3, abs=1e-4)

@@ -57,7 +57,7 @@ def train_experiment(
         experiment, config = experiment.settled(), experiment.config
         if resume and run_dir is None:
             raise InputError("--resume needs --run-dir, which names the run to start or to go on with.")
-        folder = RunFolder(default_run_dir(config) if run_dir is None else run_dir)
+        folder = RunFolder(default_run_dir(config.env, config.seed) if run_dir is None else run_dir)
         if resume := resume and folder.holds_run:
             refuse_other_run(folder, probed(experiment)[0], "--run-dir")
             experiment = folder.read_experiment(supplied=config).replace(workers=config.workers, threads=config.threads)

@@ -52,10 +52,10 @@ def block_input_gains(config: Config, observations: ObservationCodec) -> dict[st
     return dict.fromkeys(in_levels, 255 / LEVELS_PER_DEVIATION)
 
 
-def input_scale(config: Config, observations: ObservationCodec, name: str) -> float:
+def input_scale(chosen: float | None, observations: ObservationCodec, name: str) -> float:
     """In an observation with pictures, the setting is theirs alone."""
-    is_chosen = config.observation_scale and (name in observations.pictures or not observations.pictures)
-    return config.observation_scale or 1 if is_chosen else 1 / 255 if observations.dtypes[name] == np.uint8 else 1.0
+    is_chosen = chosen and (name in observations.pictures or not observations.pictures)
+    return chosen or 1 if is_chosen else 1 / 255 if observations.dtypes[name] == np.uint8 else 1.0
 
 
 def build_network(config: Config, observations: ObservationCodec, num_outputs: int) -> Any:
@@ -75,8 +75,8 @@ def build_network(config: Config, observations: ObservationCodec, num_outputs: i
             raise InputError(
                 f"memory {config.memory} needs an ActorCritic, or a block with a ppo_mx.networks.Memory layer."
             )
-        block._memory = _memory(config)
-        block._value_memory = None if block.value_trunk is None else _memory(config)
+        block._memory = _memory(config.memory, config.memory_size)
+        block._value_memory = None if block.value_trunk is None else _memory(config.memory, config.memory_size)
     return block
 
 
@@ -90,17 +90,17 @@ def build_critic(config: Config) -> Any:
     return critic
 
 
-def _memory(config: Config) -> Memory:
-    kind = mx.gluon.rnn.LSTMCell if config.memory == "lstm" else mx.gluon.rnn.GRUCell
+def _memory(name: str, size: int) -> Memory:
+    kind = mx.gluon.rnn.LSTMCell if name == "lstm" else mx.gluon.rnn.GRUCell
     orthogonal = mx.init.Orthogonal(scale=1.0, rand_type="normal")
-    return Memory(kind(config.memory_size, i2h_weight_initializer=orthogonal, h2h_weight_initializer=orthogonal))
+    return Memory(kind(size, i2h_weight_initializer=orthogonal, h2h_weight_initializer=orthogonal))
 
 
 def _our_network(config: Config, observations: ObservationCodec, num_outputs: int) -> Any:
     if config.central_critic:  # The network's own value is unused.
         config = config.replace(shared_trunk=True, value_hidden_sizes=None)
     convolutions = list(convolutions_by_part(config, observations).values())
-    scales = [input_scale(config, observations, name) for name in observations.shapes]
+    scales = [input_scale(config.observation_scale, observations, name) for name in observations.shapes]
     is_conv = any(convolutions)
     is_small = is_conv and all(layers is SMALL_CONVOLUTIONS for layers in convolutions if layers)
     default_sizes = SMALL_HIDDEN_SIZES if is_small else (512,) if is_conv else MLP_HIDDEN_SIZES

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ppo_mx.analysis.references import published_reference
-from ppo_mx.config.changes import INCIDENTAL
+from ppo_mx.config.changes import INCIDENTAL, compare_with_training
 from ppo_mx.config.experiment import with_defaults
 from ppo_mx.config.kinds import as_typed
 from ppo_mx.errors import InputError
@@ -92,6 +92,16 @@ class Run:
             digests[name][digest] = None
         return {name: "+".join(each) for name, each in digests.items()}
 
+    def _edits_since_training(self) -> list[str]:
+        """A config.json that was edited and never resumed does not describe the weights."""
+        if not (self.is_finished and self.folder.checkpoints.steps()):
+            return []
+        config, policy = self.folder.path / CONFIG, self.folder.policy_path("latest")
+        if not policy.exists() or config.stat().st_mtime <= policy.stat().st_mtime:
+            return []
+        edits = compare_with_training(self.folder.read_policy(), self.settings, str(config))
+        return [f"{edit} after training" for edit in edits]
+
     @cached_property
     def identity(self) -> dict[str, Any]:
         """Its settings and its history. A run that changed on its way is like no run that stayed the same."""
@@ -105,7 +115,8 @@ class Run:
         return self.settings | {
             "env": self.env_name(self.settings, next(iter(self._noted("env")), None)),
             "code": "+".join(filter(None, codes)) or None,
-            "edited": "; ".join(dict.fromkeys(edits)) or None,
+            "edited": "; ".join(dict.fromkeys([*edits, *self._edits_since_training()])) or None,
+            "history": "lost" if self.folder.has_lost_history else None,
             "init_from_weights": next(reversed(self._noted("init_from")), None),
             "stopped_by": ",".join(stoppers) or None,
         }

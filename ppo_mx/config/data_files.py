@@ -6,19 +6,29 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/run")
-_watchers: list[dict[str, bool]] = []
+_watchers: list[tuple[dict[str, bool], Callable[[str], bool]]] = []
 
 
 def _note(event: str, arguments: tuple[Any, ...]) -> None:
     if _watchers and event == "open" and not isinstance(arguments[0], int):
-        path, is_written = os.path.abspath(os.fsdecode(arguments[0])), bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))  # noqa: PTH100
-        _watchers[-1][path] = _watchers[-1].get(path) or is_written
+        opened, path = _watchers[-1][0], str(Path(os.fsdecode(arguments[0])).absolute())
+        if not path.endswith((".py", ".pyc", "/RECORD")) and not _is_importing(_watchers[-1][1]):
+            opened[path] = opened.get(path) or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+
+
+def _is_importing(is_installed: Callable[[str], bool]) -> bool:
+    """What a library reads as it is imported, such as a tracker's settings, is not the user's data."""
+    frame = next(
+        (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "<module>"), None
+    )
+    return bool(frame and frame.f_globals.get("__name__") != "__main__" and is_installed(frame.f_code.co_filename))
 
 
 @functools.cache
@@ -27,19 +37,19 @@ def _listen() -> None:
 
 
 @contextmanager
-def watching(opened: dict[str, bool]) -> Iterator[None]:
+def watching(opened: dict[str, bool], is_installed: Callable[[str], bool]) -> Iterator[None]:
     """Note each file that Python opens, and whether it is written."""
     _listen()
-    _watchers.append(opened)
+    _watchers.append((opened, is_installed))
     try:
         yield
     finally:
         _watchers.pop()
 
 
-def named_in(source: bytes, folder: Path) -> Iterator[Path]:
+def named_in(tree: ast.Module, folder: Path) -> Iterator[Path]:
     """Those that a call such as np.load("prices.npy") names. It may run later, or read from C."""
-    for call in (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)):
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         texts = [
             node.value for node in ast.walk(call) if isinstance(node, ast.Constant) and isinstance(node.value, str)
         ]

@@ -31,9 +31,8 @@ def _constants(body: list[ast.stmt], prefix: str = "") -> Iterator[tuple[str, An
 
 
 @functools.cache
-def _set_by_the_files(source: bytes) -> set[str]:
+def _set_by_the_file(tree: ast.Module) -> set[str]:
     """Counters, what methods declare global, and what an import sets in another module."""
-    tree = ast.parse(source)
     targets = [node.target for node in ast.walk(tree) if isinstance(node, ast.AugAssign)]
     targets += [each for node in tree.body for each in getattr(node, "targets", ()) if isinstance(each, ast.Attribute)]
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
@@ -43,9 +42,9 @@ def _set_by_the_files(source: bytes) -> set[str]:
     return {*declared, *(ast.unparse(target).rpartition(".")[2] for target in targets)}
 
 
-def changed_values(module: ModuleType, source: bytes, all_sources: Iterable[bytes]) -> dict[str, str]:
-    ignored, changed = set().union(*map(_set_by_the_files, all_sources)), {}
-    for path, written in dict(_constants(ast.parse(source).body)).items():
+def changed_values(module: ModuleType, tree: ast.Module, all_trees: Iterable[ast.Module]) -> dict[str, str]:
+    ignored, changed = set().union(*map(_set_by_the_file, all_trees)), {}
+    for path, written in dict(_constants(tree.body)).items():
         try:
             value = functools.reduce(lambda holder, name: vars(holder)[name], path.split("."), module)
         except (KeyError, TypeError):

@@ -65,7 +65,7 @@ class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         _imports_under_way.append(self.path)
         try:
-            with data_files.watching(self.opened):
+            with data_files.watching(self.opened, is_installed):
                 super().exec_module(module)
             module_values.set_values(module, self._values)
         finally:
@@ -89,11 +89,11 @@ class UserCode:
         return [file.path for file in self.files.values() if file.has_changed]
 
     def _loaded_values(self) -> dict[str, dict[str, str]]:
-        script, sources = sys.modules["__main__"], [file.source for file in self.files.values()]
+        script, trees = sys.modules["__main__"], [_parsed(file.source) for file in self.files.values()]
         script_path, found = str(Path(getattr(script, "__file__", "")).absolute()), {}
         for name, file in self.files.items():
             if module := sys.modules.get(name, None if self.is_saved or file.path != script_path else script):
-                found[name] = module_values.changed_values(module, file.source, sources)
+                found[name] = module_values.changed_values(module, _parsed(file.source), trees)
         return found
 
     def note_values(self) -> None:
@@ -105,17 +105,19 @@ class UserCode:
         for loader in filter(None, (_loader_of(sys.modules.get(name)) for name in self.files)):
             opened = loader.opened | dict(opened)
         in_calls = [
-            path for file in self.files.values() for path in data_files.named_in(file.source, Path(file.path).parent)
+            path
+            for file in self.files.values()
+            for path in data_files.named_in(_parsed(file.source), Path(file.path).parent)
         ]
         paths = {str(Path(path).absolute()) for path in (*opened, *named, *map(str, in_calls))}
         return data_files.digests(
-            path for path in paths if not opened.get(path) and data_files.is_data(path) and not _is_installed(path)
+            path for path in paths if not opened.get(path) and data_files.is_data(path) and not is_installed(path)
         )
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         """Python's import system calls this while the code is in use."""
         package = getattr(sys.modules.get(name.partition(".")[0]), "__file__", None)
-        if name not in self.files and not (package and _is_installed(package)):
+        if name not in self.files and not (package and is_installed(package)):
             found = PathFinder.find_spec(name, path)
             if found is None and any(other.startswith(f"{name}.") for other in self.files):
                 return ModuleSpec(name, None, is_package=True)  # a folder that had no __init__.py
@@ -226,11 +228,18 @@ def _locate(name: str) -> str | None:
 
 
 @functools.cache
+def _parsed(source: bytes) -> ast.Module:
+    with suppress(SyntaxError):  # Importing the file reports that.
+        return ast.parse(source)
+    return ast.Module([], [])
+
+
+@functools.cache
 def _imported_names(source: bytes, package: str) -> list[str]:
     """Modules that the source may import: by a statement, or by a string such as "my_envs:Maze"."""
     names = []
-    with suppress(SyntaxError, ImportError):  # Importing the file reports those.
-        for node in ast.walk(ast.parse(source)):
+    with suppress(ImportError):
+        for node in ast.walk(_parsed(source)):
             if isinstance(node, ast.Import):
                 names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
@@ -274,7 +283,7 @@ def refuse_training_on_import() -> None:
 
 
 @functools.cache
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     return any(map(Path(file).is_relative_to, folders)) or any(
         Path(file) in _recorded(folder) for folder in Path(file).parents
@@ -290,7 +299,7 @@ def _recorded(folder: Path) -> set[Path]:
 
 def _is_users(file: str, or_preset: bool = False) -> bool:
     """A preset's values are saved as settings, so its file counts only when it also defines code."""
-    if not is_source(file) or _is_installed(file) or not Path(file).is_file():
+    if not is_source(file) or is_installed(file) or not Path(file).is_file():
         return False
     ours = [*(CHECKOUT / name for name in OUR_FILES), *([] if or_preset else [PRESETS])]
     return not any(Path(file).absolute().is_relative_to(path) for path in ours)
@@ -302,7 +311,7 @@ def _name_for(file: Path) -> str:
     if name in OUR_PACKAGES or name in sys.stdlib_module_names or name == "__main__":
         return f"{name}_"
     namesake = _locate(name)
-    return f"{name}_" if namesake and _is_installed(namesake) else name
+    return f"{name}_" if namesake and is_installed(namesake) else name
 
 
 def is_source(file: str) -> bool:

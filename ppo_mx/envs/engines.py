@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
@@ -78,8 +77,11 @@ def keeping_raw_atari_rewards() -> Iterator[None]:
         build(env, *arguments, reward_clipping=False, **options)
         env.was_to_clip_rewards = reward_clipping
 
-    with mock.patch.object(AtariVectorEnv, "__init__", build_unclipped):
+    AtariVectorEnv.__init__ = build_unclipped  # type: ignore[method-assign, assignment]
+    try:
         yield
+    finally:
+        AtariVectorEnv.__init__ = build  # type: ignore[method-assign]
 
 
 def adapted(env: VectorEnv) -> VectorEnv:

@@ -13,6 +13,7 @@ from gymnasium.vector import VectorEnv
 from ppo_mx.arrays import MASKS
 from ppo_mx.config import data_files
 from ppo_mx.config.experiment import Experiment
+from ppo_mx.config.user_code import is_installed
 from ppo_mx.envs.in_process import open_in_process
 from ppo_mx.envs.interface import EnvPlan, Envs
 from ppo_mx.envs.layers import all_layers, env_name, keeps_state, may_remember
@@ -49,7 +50,7 @@ def probe_env(
     """
     config, opened = experiment.config, dict[str, bool]()
     is_stock = config.env_factory in (None, "atari:make_env") and ":" not in config.env and not config.env_wrappers
-    with nullcontext() if is_stock else data_files.watching(opened), closing(make_env(experiment)) as env:
+    with nullcontext() if is_stock else data_files.watching(opened, is_installed), closing(make_env(experiment)) as env:
         size = env.num_envs if isinstance(env, VectorEnv) else None
         plan = EnvPlan(range(size or 1), config.seed, Stream.WEIGHTS, spaces=spaces, is_new_run=is_new_run)
         envs = open_in_process(experiment, plan, env)

@@ -25,7 +25,7 @@ def describe_network(agent: Agent) -> str:
         kind += " with memory" if config.memory == "none" else f" with {config.memory}"
 
     def described(name: str) -> str:
-        scale = architecture.input_scale(config, codec, name)
+        scale = architecture.input_scale(config.observation_scale, codec, name)
         scaling = "unscaled" if scale == 1 else f"divided by {1 / scale:g}"
         scaling = "standardised" if name in agent.normalizers else "as it is" if config.network_factory else scaling
         part = "" if name == OBSERVATIONS else f"{name.partition('.')[2]} "

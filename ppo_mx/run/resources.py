@@ -24,6 +24,6 @@ def choose_precision(config: Config, observations: ObservationCodec) -> str:
     return config.precision
 
 
-def choose_threads(config: Config, observations: ObservationCodec, cores: int | None = None) -> int:
+def choose_threads(observations: ObservationCodec, cores: int | None = None) -> int:
     # A small network's operators end sooner than a second thread can start on them.
-    return config.threads or (hardware.thread_budget(cores) if _has_large_pictures(observations) else 1)
+    return hardware.thread_budget(cores) if _has_large_pictures(observations) else 1

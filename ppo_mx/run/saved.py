@@ -90,7 +90,7 @@ class SavedAgent:
         announce_code(experiment)
         config = experiment.config
         # Native envs need the cores more, and the network's rounding would depend on its threads.
-        threads = 1 if evaluates_natively(config) else choose_threads(config, self.agent.spaces.observations)
+        threads = 1 if evaluates_natively(config) else config.threads or choose_threads(self.agent.spaces.observations)
         stream, progress = seeds.Stream.FINAL_EVALUATION, EvaluationProgress(config.eval_episodes)
         with experiment.code.in_use(), limited_threads(threads):
             env = probe_env(experiment, self.agent.spaces, is_new_run=False)

@@ -136,7 +136,7 @@ def _build_trainer(
         raise InputError("eager runs in one process, and not under mpiexec.")
     archive.to_bytes({"env_state": env.env_state})
     precision = resources.choose_precision(config, spaces.observations)
-    threads = resources.choose_threads(config, spaces.observations, machine.cores)
+    threads = config.threads or resources.choose_threads(spaces.observations, machine.cores)
     plan = plan_envs(config, ranks, config.threads or thread_budget(machine.cores), spaces, is_new_run)
     cleanup.enter_context(limited_threads(threads))
     agent = Agent(config, spaces, local_rank=machine.local_rank)

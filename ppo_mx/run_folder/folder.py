@@ -29,9 +29,9 @@ MODULES = "modules"
 LOCK = ".lock"
 
 
-def default_run_dir(config: Config) -> Path:
-    name = re.sub(r"[^\w.-]+", "-", config.env)
-    return Path("runs", f"{name}-seed{config.seed}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
+def default_run_dir(env: str, seed: int) -> Path:
+    name = re.sub(r"[^\w.-]+", "-", env)
+    return Path("runs", f"{name}-seed{seed}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -142,6 +142,10 @@ class RunFolder:
             return self._read_starts()
         except InputError:
             return []
+
+    @property
+    def has_lost_history(self) -> bool:
+        return (self._history.exists() and not self.starts()) or any(self.path.glob("run-damaged-*.json"))
 
     def record_start(self, start: dict[str, Any]) -> None:
         try:

@@ -32,7 +32,7 @@ class Table:
                 if not header:
                     return
                 if "step" not in header:
-                    raise ValueError("it has no column named step")
+                    raise ValueError(f"its first line, {','.join(header)[:60]!r}, has no column named step")
                 step = header.index("step")
                 yield header
                 # A short last line with no end is still being written, or was torn by a kill.

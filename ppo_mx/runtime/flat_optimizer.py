@@ -53,7 +53,7 @@ class FlatOptimizer:
     def apply(self, count: int, learning_rate: float, gradient_scale: float) -> None:
         config = self._config
         if config.optimizer == "adam":
-            learning_rate *= adam_correction(count, config)
+            learning_rate *= adam_correction(count, config.adam_beta1, config.adam_beta2)
         for weights, gradient, moments, lr_mult, wd_mult in self._stretches:
             gradient = gradient if gradient_scale == 1 else gradient * gradient_scale
             if config.weight_decay:

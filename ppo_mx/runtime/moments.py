@@ -33,6 +33,6 @@ def adam_direction(gradient: np.ndarray, mean: np.ndarray, variance: np.ndarray,
     return np.divide(mean, direction, out=direction)
 
 
-def adam_correction(count: int, config: Config) -> float:
+def adam_correction(count: int, beta1: float, beta2: float) -> float:
     """For moments that began at 0, `count` steps ago."""
-    return math.sqrt(1 - config.adam_beta2**count) / (1 - config.adam_beta1**count)
+    return math.sqrt(1 - beta2**count) / (1 - beta1**count)

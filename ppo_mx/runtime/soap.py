@@ -57,7 +57,8 @@ class Soap:
             if count > 1:
                 direction = adam_direction(_rotated(gradient, state["bases"]), state["mean"], state["variance"], config)
                 step = _rotated(direction, state["bases"], back=True)
-                weight -= rate * adam_correction(count - 1, config) * step.reshape(weight.shape)
+                correction = adam_correction(count - 1, config.adam_beta1, config.adam_beta2)
+                weight -= rate * correction * step.reshape(weight.shape)
                 if config.weight_decay:
                     weight *= 1 - rate * config.weight_decay * parameter.wd_mult
             if count == 1 or count % COVARIANCE_INTERVAL == 0:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -50,7 +51,11 @@ def test_a_run_with_another_history_is_another_method(cli, train):
     train("runs/stopped", seed=4, callbacks=stop_at(64))
     train("runs/early heir", init_from=source)
     train("runs/late heir", init_from=ppo_mx.resume(source, total_steps=64), seed=2)
-    assert sorted(seeds for _, seeds in means(cli, "runs").values()) == [1, 1, 1, 1, 2]
+    (train("runs/forgetful", seed=5) / "run.json").write_text("{")
+    relabelled = train("runs/relabelled", seed=6, gamma=0.5) / "config.json"
+    relabelled.write_text(relabelled.read_text().replace('"gamma": 0.5', '"gamma": 0.99'))
+    os.utime(relabelled, (2e9, 2e9))
+    assert sorted(seeds for _, seeds in means(cli, "runs").values()) == [1] * 6 + [2]
 
 
 PAID = """

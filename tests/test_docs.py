@@ -57,9 +57,15 @@ def test_links(file):
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text(encoding="utf-8").lower()
 
 
+@pytest.mark.slow
 def test_the_python_example():
     Path("example.py").write_text(with_frozen_presets(code_blocks("python.md")[0][1]))
     assert re.fullmatch(r"\[[01]\] \[[\d.]+\]\n", run_process(sys.executable, "example.py", check=True).stdout)
+
+
+def test_the_readmes_idea(cli):
+    Path("dual.py").write_text(with_frozen_presets(code_blocks("../README.md")[1][1]))
+    assert cli("train", "dual.py", *SHORT).status == 0
 
 
 def follow(name, module):
@@ -75,11 +81,13 @@ def follow(name, module):
     return result
 
 
+@pytest.mark.slow
 def test_the_walk_through_an_idea():
     assert "probability of beating PPO" in follow("ideas.md", "dual.py").stdout
     assert Path("dual-clip.png").stat().st_size
 
 
+@pytest.mark.slow
 def test_the_recipes():
     Path("experiments/ideas").mkdir(parents=True)
     for idea in ROOT.glob("experiments/ideas/[!_]*.py"):
@@ -120,6 +128,7 @@ def test_every_public_name_is_in_the_reference_with_its_arguments(package):
             )
 
 
+@pytest.mark.slow
 def test_the_tutorial():
     result = follow("tutorial.md", "windy.py")
     assert result.stdout == "windy.onnx\n[0 1]\n"

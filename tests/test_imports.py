@@ -72,6 +72,7 @@ def test_help_plots_and_env_workers_do_not_load_mxnet():
     assert output.endswith("False\n")
 
 
+@pytest.mark.slow
 def test_the_parts_of_mxnet_that_a_run_does_not_use_load_on_demand():
     program = (
         "import sys; from ppo_mx.runtime.engine import mx; print({'onnx', 'scipy.stats'} & sys.modules.keys());"

@@ -28,6 +28,7 @@ def trained(tmp_path_factory):
     return ppo_mx.train(config, tmp_path_factory.mktemp("everything") / "run", quiet=True)
 
 
+@pytest.mark.slow
 def test_it_learns_the_best_play(trained):
     assert ppo_mx.evaluate(trained, episodes=40)["mean_return"] > 0.95
 
@@ -63,6 +64,7 @@ def test_a_policy_that_had_masks_asks_for_them(trained):
         ppo_mx.load(trained).act_with_memory([Everything().reset()[0]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", [{}, {"workers": 2}, {"env_workers": 2}], ids=str)
 def test_it_resumes_exactly(train, where):
     halfway = ppo_mx.resume(train(total_steps=64, **SETTINGS, **where), total_steps=128)

@@ -27,6 +27,7 @@ def cloning(F, data, config):
     return {"loss": -data.log_probs}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"workers": 2, "memory": "gru", "paths": 3}], ids=str)
 def test_our_defaults_are_the_public_functions(train, settings):
     named = {"advantage_function": "ppo_mx:gae_targets", "update_function": "ppo_mx:ppo_update"}
@@ -188,6 +189,7 @@ def turning(learner, batch):
 PLACES = [{"env_factory": Dial}, {"env_factory": Dial, "env_workers": 2}, {"env_factory": Dial, "workers": 2}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [*PLACES, {"env_factory": dials}], ids=["local", "env workers", "workers", "vector"]
 )
@@ -208,6 +210,7 @@ def reading_infos(rollout):
     return {"gaps": np.isnan(rollout.info["last"]).mean()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [*PLACES, {"env_factory": dials}], ids=["local", "env workers", "workers", "vector"]
 )
@@ -233,6 +236,7 @@ def keeping(learner, batch):
     }
 
 
+@pytest.mark.slow
 def test_each_worker_keeps_its_own_buffer_and_sees_the_hooks_state(train):
     settings = {"rollout_hook": storing, "update_function": keeping, "workers": 2, "num_envs": 3}
     run = train(total_steps=96, **settings)
@@ -254,6 +258,7 @@ def failing_if_small(learner, batch):
     return ppo_update(learner, batch) if len(batch.actions) > 16 else batch.typo
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("update", "fault", "message"),
     [
@@ -287,6 +292,7 @@ def with_term(term):
 ONE = {"observations": np.zeros((1, 4))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

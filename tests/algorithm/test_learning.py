@@ -19,6 +19,7 @@ def test_values_are_discounted():
     assert learn(discrete, "Chain").value([[0], [1], [2]]) == pytest.approx([2.9701, 1.99, 1], abs=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "observations", "best", "value"),
     [
@@ -34,12 +35,14 @@ def test_the_discrete_preset(env, observations, best, value):
     assert policy.value(observations) == pytest.approx([value] * len(best), rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"action_bounding": "tanh", "baseline": "fitted", "paths": 1000}])
 def test_the_continuous_preset(settings):
     actions = learn(continuous, "Target", 20_000, **settings).act([[0], [1]], deterministic=True)
     assert actions.ravel() == pytest.approx([3, 4], abs=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "flags", "least"),
     [("cartpole", [], 475), ("continuous", ["--env=InvertedPendulum-v5", "--total-steps=50_000"], 900)],

@@ -76,6 +76,7 @@ def test_padding_counts_in_nothing(eager):
     assert (metrics["policy_loss"], metrics["value_loss"]) == pytest.approx((-2.5, (1 + 4 + 9 + 1) / 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["lstm", "gru"])
 @pytest.mark.parametrize(
     "settings", [{"sequence_length": 5}, {"paths": 3}, {"shared_trunk": True, "env_workers": 1}], ids=str
@@ -85,6 +86,7 @@ def test_every_first_ratio_is_one(train, memory, settings):
     assert max(column(run, "clip_fraction")) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["lstm", "gru"])
 def test_the_fused_layer_matches_eager_cells_in_pieces_too(train, memory, monkeypatch):
     settings = {"memory": memory, "memory_size": 8, "sequence_length": 6, "optimizer": "sgd", "learning_rate": 0.3}

@@ -22,6 +22,7 @@ def test_the_default_loss_is_ppo_loss(train):
     assert_same_run(train("named", loss_function="ppo_mx:ppo_loss"), train())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.parametrize(
     ("term", "mean"),

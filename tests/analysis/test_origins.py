@@ -73,6 +73,7 @@ class Paid(toy_envs.Toy):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("at_import", "price"),
     [
@@ -93,6 +94,7 @@ def test_runs_and_scores_on_other_data_or_code_are_kept_apart(cli, at_import, pr
     assert sorted(means(cli, "runs").values()) == [(3, 2), (5, 1), (70, 1), (70, 1)]
 
 
+@pytest.mark.slow
 def test_a_constant_that_a_script_has_set_reaches_every_process(cli):
     Path("paid.py").write_text(PAID.format(at_import="", price=17))
     Path("script.py").write_text(

@@ -15,6 +15,7 @@ from command import PPO_MX
 from helpers import TINY_FLAGS, collect, collecting, column, run_process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -41,6 +42,7 @@ def test_both_back_ends_give_the_same_frames_and_rewards(settings):
         assert rewarded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chance", [0, 0.25])
 @pytest.mark.parametrize("num_envs", [None, 1], ids=["wrappers", "native"])
 def test_sticky_actions_lose_that_share_of_one_frame_taps(num_envs, chance):
@@ -113,6 +115,7 @@ def test_an_id_with_another_frame_skip_is_refused(name):
         AtariConfig(env=name)._settled()
 
 
+@pytest.mark.slow
 def test_a_new_id_brings_its_sticky_actions(cli):
     cli("train", "atari", *TINY_FLAGS, "--total-steps=32", "--env=Pong", "--run-dir=run")
     assert "sticky actions 0.25" in cli("train", "run", "--env=ALE/Pong-v5").err
@@ -141,6 +144,7 @@ def test_one_step_is_four_frames():
     assert env.unwrapped.ale.getEpisodeFrameNumber() == before + 4
 
 
+@pytest.mark.slow
 def test_a_standard_rollout_takes_29_megabytes():
     with collecting(AtariConfig(num_envs=8)) as (collector, _):
         assert collect(collector).inputs["observations"].nbytes == 28_901_376
@@ -176,6 +180,7 @@ def test_root_rewards():
     assert learner_signals(np.array([-4, 0, 9]), False, False, False, True)["learner_reward"].tolist() == [-2, 0, 3]
 
 
+@pytest.mark.slow
 def test_a_native_score_does_not_depend_on_the_cores_or_the_threads(cli):
     cli("train", "atari", *TINY_FLAGS, "--total-steps=32", "--run-dir=run", "--sticky-actions=0.25")
     score = ppo_mx.evaluate("run", episodes=6, max_steps=300)
@@ -185,6 +190,7 @@ def test_a_native_score_does_not_depend_on_the_cores_or_the_threads(cli):
     assert len(set(score["lengths"])) > 2
 
 
+@pytest.mark.slow
 def test_a_native_score_does_not_depend_on_how_often_training_reseeds(cli, monkeypatch):
     cli("train", "atari", *TINY_FLAGS, "--total-steps=32", "--run-dir=run", "--sticky-actions=0.25")
     monkeypatch.setattr("ppo_mx.run.evaluation.MAX_NATIVE_ENVS", 1)

@@ -121,6 +121,7 @@ def test_every_preset_is_listed(cli):
     assert agents.splitlines()[1:] == sorted(map(str, ROOT.glob("experiments/pretrained/*")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [[ROOT / "experiments/pendulum.py"], ["-m", "experiments.cartpole"]], ids=str)
 def test_a_script_prints_its_new_folder(script):
     result = run_process(sys.executable, *script, *TINY_FLAGS, "--paths=none", "--target-return=none")

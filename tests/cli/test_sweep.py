@@ -16,6 +16,7 @@ def test_seeds_as_people_type_them():
     assert read_seeds(["1-3,7", "2", "9"]) == [1, 2, 3, 7, 9]
 
 
+@pytest.mark.slow
 def test_one_failure_does_not_stop_the_others(cli, tmp_path):
     sweep = ["sweep", "cartpole", *TINY_FLAGS, "--seeds=1", "--sweep-dir=sweep", "--grid", "learning-rate", "1e30", "0"]
     outcome = cli(*sweep)
@@ -29,6 +30,7 @@ def test_one_failure_does_not_stop_the_others(cli, tmp_path):
     assert "has gamma 0.98, not 0.5" in cli(*sweep, "--gamma=0.5").err
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_skips_and_resumes(cli):
     sweep = ["sweep", "cartpole", *TINY_FLAGS, "--total-steps=6400", "--seeds=1-2", "--jobs=1", "--sweep-dir=sweep"]
     with started(*sweep) as process:
@@ -47,6 +49,7 @@ def test_an_interrupted_sweep_skips_and_resumes(cli):
     assert Path("sweep/scores.csv").read_text() == table
 
 
+@pytest.mark.slow
 def test_copies_share_a_sweep_and_take_up_the_runs_of_one_that_is_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", child_environment()["PYTHONPATH"])
     outcome = share_a_sweep(tmp_path, copies=2, runs=3, kills=1, steps=3200, ppo_mx=PPO_MX)
@@ -59,6 +62,7 @@ def test_each_lane_has_its_own_gpu_first(monkeypatch):
     assert [lane.gpus[0] for lane in lanes(5)] == ["4", "5", "6", "7", "4"]
 
 
+@pytest.mark.slow
 def test_booleans_are_two_points_and_the_table_tells_of_cut_episodes(cli):
     flags = ["--env", toy("Endless"), "--eval-max-steps=3", "--seeds=1", "--grid", "scale-rewards", "true", "false"]
     outcome = cli("sweep", "cartpole", *TINY_FLAGS, *flags, "--eval-episodes=2")
@@ -66,6 +70,7 @@ def test_booleans_are_two_points_and_the_table_tells_of_cut_episodes(cli):
     assert "have no return_mean" in outcome.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGHUP])
 def test_no_trial_outlives_its_sweep(number):
     with started(

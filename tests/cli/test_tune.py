@@ -37,6 +37,7 @@ def trials():
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_study_survives_a_kill_a_twin_and_failures_and_finds_the_best(cli):
     Path("dial.py").write_text(MODULE)
     tune = ["tune", "dial.py", "--trials=6", "--search", "learning-rate", "log:1e-5:1e-2", "--study-dir=study"]

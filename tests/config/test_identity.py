@@ -49,6 +49,7 @@ def write_env(pay):
     Path("idea.py").write_text(MODULE)
 
 
+@pytest.mark.slow
 def test_sweeps_and_plots_never_pool_two_codes(cli):
     write_env(1)
     assert "\nPaid " in cli("sweep", "idea.py", "--seeds=1", "--sweep-dir=first").out
@@ -60,6 +61,7 @@ def test_sweeps_and_plots_never_pool_two_codes(cli):
     assert [(text[:5], text[-8:]) for text in texts] == [("code=", "(1 seed)")] * 2
 
 
+@pytest.mark.slow
 def test_every_trial_has_what_the_sweep_began_with():
     write_env(1)
     with started("sweep", "idea.py", "--seeds=1-2", "--jobs=1", "--sweep-dir=sweep") as process:
@@ -76,6 +78,7 @@ def test_every_trial_has_what_the_sweep_began_with():
     )
 
 
+@pytest.mark.slow
 def test_env_workers_evaluate_the_runs_own_copy(cli):
     write_env(1)
     editing = "\ncallbacks = [lambda iteration: open('paid/env.py', 'a').write('Paid.pay = lambda *_: 100\\n')]"
@@ -84,6 +87,7 @@ def test_env_workers_evaluate_the_runs_own_copy(cli):
     assert column("run", "mean_return", "evaluations") == [4, 4]
 
 
+@pytest.mark.slow
 def test_one_flag_takes_a_fix():
     write_env("1 / (next(CALLS) < 50)")
     assert run_process(*PPO_MX, "train", "idea.py", "--run-dir=run").returncode == 1
@@ -140,6 +144,7 @@ config = Theirs(network_factory=narrow, **{TINY})
 """
 
 
+@pytest.mark.slow
 def test_a_strangers_policy_loads_acts_and_exports_with_no_import(cli):
     Path("stranger.py").write_text(STRANGER)
     cli("train", "stranger.py", "--width=5", "--run-dir=run")
@@ -180,6 +185,7 @@ config = ppo_mx.Config(env_factory=lambda: gymnasium.make("CartPole-v1"), **made
 """
 
 
+@pytest.mark.slow
 def test_code_that_no_file_holds_trains_and_is_handed_to_resume(cli):
     first = run_process(
         sys.executable, "-c", NOTEBOOK + "print(ppo_mx.load(ppo_mx.train(config.replace(workers=2), 'run')).step)"
@@ -209,6 +215,7 @@ def test_a_shipped_agent_is_a_start(cli):
     assert (weights("run") == weights(agent)).all()
 
 
+@pytest.mark.slow
 def test_a_modules_callbacks_run_on_workers_and_see_evaluations(cli):
     Path("calling.py").write_text(
         f"import ppo_mx\nconfig = ppo_mx.Config(**{TINY})\n"

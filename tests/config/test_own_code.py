@@ -31,6 +31,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -60,6 +61,7 @@ def test_runs_keep_the_version_of_the_module_that_they_had(cli, tmp_path):
     assert [ppo_mx.load(f"width{width}").step for width in (3, 4, 3)] == [128] * 3
 
 
+@pytest.mark.slow
 def test_a_module_named_in_capitals_is_kept_with_its_run(cli, tmp_path):
     (tmp_path / "LOUD.PY").write_text(MODULE.replace("from sizes import WIDTH", "WIDTH = 3"))
     cli("train", "LOUD.PY", "--run-dir=run")

@@ -44,6 +44,7 @@ def learn(train, monkeypatch):
     return lambda name="run", **changes: train(name, **settings | changes)
 
 
+@pytest.mark.slow
 def test_the_order_of_a_dicts_keys_changes_nothing(cli, learn, monkeypatch):
     calm, halfway = learn("calm"), learn(callbacks=stop_at(320))
     assert_same_run(calm, learn("with a worker", env_workers=1))

@@ -127,6 +127,7 @@ def vector_of_signalling(num_envs):
     return gym.vector.SyncVectorEnv([Signalling] * num_envs, autoreset_mode=same_step) if num_envs else Signalling()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{"env_factory": vector_of_signalling}, {"env_factory": Signalling}, {"env_factory": Signalling, "env_workers": 1}],

@@ -37,6 +37,7 @@ def test_a_row_is_an_agent_and_is_valid_while_it_plays(train, env):
     assert column(run, "return_mean") == column(run, "score")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("central_critic", [False, True])
 def test_agents_learn_with_memory_and_masks_and_are_filmed_and_exported(cli, train, central_critic):
     longer = {"num_envs": 8, "minibatch_size": 80, "epochs": 4, "total_steps": 3200, "learning_rate": 0.01}
@@ -50,6 +51,7 @@ def test_agents_learn_with_memory_and_masks_and_are_filmed_and_exported(cli, tra
     assert ppo_mx.load(run).act_with_memory([seen], masks=[[0, 1, 0]])[0].tolist() == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"workers": 2}, {"env_workers": 2, "paths": 5}], ids=str)
 def test_a_resume_is_exact(train, settings):
     settings = RELAY | settings | {"central_critic": True, "normalize_observations": True, "scale_rewards": True}

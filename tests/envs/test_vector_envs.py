@@ -64,6 +64,7 @@ def test_a_step_that_only_resets_is_no_sample_and_a_time_limit_bootstraps(cli, t
     assert cli("record", run, "--output=play.gif", "--episodes=2").status == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"workers": 2}, {"env_workers": 2}], ids=str)
 def test_workers_share_a_vector_env_and_a_resume_says_that_episodes_begin_afresh(train, settings):
     run = train(**timed(AutoresetMode.NEXT_STEP, num_envs=3, total_steps=36, **settings))
@@ -71,6 +72,7 @@ def test_workers_share_a_vector_env_and_a_resume_says_that_episodes_begin_afresh
     assert column(run, "length", "episodes") == [3] * 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gymnasium", "envpool"])
 def test_cartpole_is_learned_by_its_id(cli, kind):
     run = ppo_mx.train(cartpole.replace(vector_env=kind, total_steps=25_000, eval_interval=0), "run", quiet=True)

@@ -58,6 +58,7 @@ def train_and_resume_all():
         ppo_mx.resume(ppo_mx.train(config, f"{name}/resumed", callbacks=stop_at(96)))
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("ideas")
 @pytest.mark.parametrize("name", IDEAS)
 def test_every_idea_is_exact_on_every_path(cli, on_two_workers, name):
@@ -137,6 +138,7 @@ def test_the_reward_head_learns_the_reward(precision):
     assert last < 0.01 < 0.2 < first
 
 
+@pytest.mark.slow
 def test_curiosity_goes_further_than_chance():
     def note_furthest(rollout):
         return {"furthest": rollout.observations.argmax(axis=2).max()}
@@ -160,6 +162,7 @@ def test_a_shift_moves_the_whole_picture():
     assert set(map(tuple, np.argwhere(moved[:, 0])[:, 1:])) == set(itertools.product((1, 2, 3), repeat=2))
 
 
+@pytest.mark.slow
 def test_an_idea_is_swept_over_its_own_setting(cli):
     flags = ["--seeds=1", "--grid", "dual-clip", "2", "3,2", "--sweep-dir=sweep"]
     Path("dual.py").write_text(inspect.getsource(dual_clip).replace("experiments.hyperparams", "frozen_presets"))

@@ -16,6 +16,7 @@ from ppo_mx.run_folder.folder import RunFolder
 OPENING_SCORES = {"breakout": 20, "breakout-sticky": 10, "pong": 4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPENING_SCORES)
 def test_it_plays_well_on_a_cpu_without_bfloat16(name, monkeypatch):
     monkeypatch.setenv("DNNL_MAX_CPU_ISA", "AVX2")

@@ -14,6 +14,7 @@ BOUNDED = spaces.Box(np.float32([-0.1, 2]), np.float32([0.1, 6]))
 NORMALISED = {"normalize_observations": True, "scale_rewards": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("observations", "actions", "settings"),
     [

@@ -29,6 +29,7 @@ MODULE = (
 )
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_process_and_each_other():
     script = ROOT / "tests/support/on_two_ranks.py"
     result = run_process(GFORKER, "-n", 2, sys.executable, "-m", "mpi4py", script)
@@ -36,6 +37,7 @@ def test_two_ranks_match_one_process_and_each_other():
     assert 300 < saved_steps("run")[-1] == sum(column("run", "length", "episodes")) < 1000
 
 
+@pytest.mark.slow
 def test_resume_is_exact(train):
     settings = {"env": "Pendulum-v1", "num_envs": 3, "normalize_observations": True, "scale_rewards": True}
     calm = train("calm", workers=2, total_steps=144, **settings)
@@ -43,6 +45,7 @@ def test_resume_is_exact(train):
     assert json.loads((calm / "run.json").read_text())["starts"][0]["workers"] == 2
 
 
+@pytest.mark.slow
 def test_a_fault_in_one_rank_is_told_once(cli, monkeypatch):
     monkeypatch.setenv("FAULT", "raise")
     outcome = cli("train", "discrete", *TINY_FLAGS, "--env", toy("Faulty"), "--workers=2", "--run-dir=run")
@@ -50,6 +53,7 @@ def test_a_fault_in_one_rank_is_told_once(cli, monkeypatch):
     assert saved_steps("run")[-1] == 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "number", "status"),
     [("command", signal.SIGINT, 130), ("rank", signal.SIGKILL, 1), ("command", signal.SIGKILL, -9)],
@@ -67,6 +71,7 @@ def test_the_job_ends_whole_and_listens_on_no_socket(tmp_path, victim, number, s
     assert ppo_mx.load("run").step == saved_steps("run")[-1]
 
 
+@pytest.mark.slow
 def test_a_schedulers_warning_to_every_process_saves_the_run():
     flags = ["--total-steps=1e9", "--workers=2", "--env-workers=1", "--log-interval=1", "--run-dir=run"]
     with started("train", "discrete", *TINY_FLAGS, *flags) as process:
@@ -77,6 +82,7 @@ def test_a_schedulers_warning_to_every_process_saves_the_run():
     assert saved_steps("run")[-1] == column("run", "step")[-1] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "spoil", "message"),
     [
@@ -102,6 +108,7 @@ def test_ranks_that_see_different_files_stop(cli, command, spoil, message):
     assert (result.returncode, result.stderr.count(message)) == (2, 1)
 
 
+@pytest.mark.slow
 def test_one_task_of_a_scheduler_starts_workers(cli, monkeypatch):
     for name, value in {"PMIX_NAMESPACE": "slurm.pmix.1.0", "PMIX_RANK": "0", "SLURM_NTASKS": "1"}.items():
         monkeypatch.setenv(name, value)

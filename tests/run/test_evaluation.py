@@ -44,6 +44,7 @@ def test_acting_ignores_epsilon(train):
     assert policy.act(np.ones((500, 1))).mean() > 0.95
 
 
+@pytest.mark.slow
 def test_normalisation_is_saved_and_frozen(train):
     observations, in_training = [[1000.0], [1001.0]], []
     run = train(

@@ -47,6 +47,7 @@ def test_an_exploding_loss_keeps_finite_weights(train, tmp_path):
     assert abs(ppo_mx.load(tmp_path / "run").value([[0, 0, 0, 0]])) < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
@@ -71,6 +72,7 @@ def test_a_signal_leaves_a_checkpoint_as_good_as_any(cli, monkeypatch, tmp_path,
     assert_same_run(ppo_mx.resume(tmp_path / "my run"), tmp_path / "calm")
 
 
+@pytest.mark.slow
 def test_a_hung_env_worker_is_not_left_behind(monkeypatch, tmp_path):
     monkeypatch.setenv("FAULT", "hang")
     monkeypatch.setenv("HANG_MARKER", str(tmp_path / "hung"))

@@ -25,6 +25,7 @@ def test_a_seed_fixes_a_run_and_reports_do_not_touch_it(train):
     assert not np.array_equal(weights(busy), weights(train("other", seed=2, **settings)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("openmp_first", [False, True])
 def test_threads_apply_in_whatever_order_the_libraries_are_found(train, monkeypatch, openmp_first):
     find_libraries, seen = ThreadpoolController.__init__, []

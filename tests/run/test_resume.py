@@ -17,6 +17,7 @@ from ppo_mx.run_folder.folder import RunFolder
 STATEFUL = {"normalize_observations": True, "scale_rewards": True, "learning_rate": Schedule(0.01, 0)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -37,6 +38,7 @@ def test_a_moved_run_resumes_exactly(train, tmp_path, settings):
     assert [start["step"] for start in starts] == [0, column(calm, "step")[1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scenario", "kills"), [("CartPole", 3), ("Native Atari, two workers", 2)])
 def test_killed_runs_end_as_if_left_alone(tmp_path, monkeypatch, scenario, kills):
     monkeypatch.setenv("PYTHONPATH", child_environment()["PYTHONPATH"])
@@ -71,6 +73,7 @@ def test_a_long_episode_begins_afresh(cli, train, monkeypatch):
     assert "too long to replay" in cli("resume", train(env=toy("Endless"), callbacks=stop_at(64))).err
 
 
+@pytest.mark.slow
 def test_native_atari_resumes_exactly_across_games_and_seeded_resets(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(native, "REPLAYED_STEPS", 0)
     monkeypatch.setattr(native, "FEWEST_STEPS_BETWEEN_SEEDS", 200)

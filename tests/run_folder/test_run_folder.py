@@ -30,6 +30,7 @@ def test_two_trainers_cannot_share_a_folder(train, tmp_path):
         train(callbacks=[lambda _: ppo_mx.resume(tmp_path / "run")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["policy", "training"])
 @pytest.mark.parametrize("damage", [lambda data: data[:100], lambda data: data[:-1] + bytes([data[-1] ^ 1])])
 def test_a_damaged_checkpoint_is_never_scored_and_a_resume_takes_the_one_before(cli, train, name, damage):
@@ -52,6 +53,7 @@ def test_a_newer_format_is_refused(cli, train):
         assert "has format 99" in outcome.err
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint(train):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
@@ -116,6 +118,7 @@ def test_a_damaged_record_is_named_and_the_run_goes_on(cli, train, name, old, ne
     assert (outcome.status, name in outcome.err, saved_steps(file.parent)[-1]) == (0, True, 160)
 
 
+@pytest.mark.slow
 def test_a_video_that_does_not_fit_replaces_nothing(cli, train, tmp_path, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     (tmp_path / "film.mp4").write_text("the old film")

@@ -103,6 +103,7 @@ def output_errors(runtime, reference, batch):
     return [error(found[name], expected[name]) for name in found]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_updates_and_the_outputs_after_them(case):
     agent, plain, batch = prepare(case, epochs=3)
@@ -112,6 +113,7 @@ def test_updates_and_the_outputs_after_them(case):
     assert max(output_errors(agent.runtime, plain.runtime, batch)) < 2e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_pieces", [False, True])
 @pytest.mark.parametrize("case", CASES)
 def test_float32_gradients(case, in_pieces, monkeypatch):
@@ -179,6 +181,7 @@ def test_a_block_of_ones_own_gets_the_fast_path():
     assert "bfloat16" in graph.to_json()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [("DNNL_MAX_CPU_ISA", "AVX2"), ("MXNET_MKLDNN_ENABLED", "0")])
 def test_frames_are_right_in_the_layouts_of_other_cpus(limit, monkeypatch):
     monkeypatch.setenv(*limit)

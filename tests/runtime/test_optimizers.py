@@ -54,6 +54,7 @@ def test_clipping_is_global_and_decay_joins_the_gradient(max_grad_norm, gradient
     assert [model.state()[name][0] for name in names] == pytest.approx(2 - 0.1 * (np.array(gradient) + 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["rmsprop", "soap", "mxnet.optimizer:Nadam", "mxnet.optimizer:AdaDelta"])
 def test_its_state_resumes_exactly(train, optimizer):
     settings = {"optimizer": optimizer, "epochs": 4}
@@ -97,6 +98,7 @@ class Remembering(mx.optimizer.SGD):
         weight -= float(self.gain) * self.lr * grad / self.sizes[index]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_all_that_an_optimiser_remembers_is_saved(train, workers):
     run = train(optimizer=Remembering, total_steps=64, workers=workers)

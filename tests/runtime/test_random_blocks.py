@@ -48,6 +48,7 @@ def random_block(seed, num_outputs):
     return ActorCritic(num_outputs, trunk, shared_trunk=rng.random() < 0.7, input_scale=1 / 255)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_the_gradient_of_every_weight(seed):
     config = tiny(epochs=1, num_minibatches=1, network_factory=lambda num_outputs: random_block(seed, num_outputs))

@@ -13,22 +13,18 @@ from pathlib import Path
 from typing import Any
 
 SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "/run")
-_watchers: list[tuple[dict[str, bool], Callable[[str], bool]]] = []
+_watchers: list[Callable[[str, int], None]] = []
 
 
 def _note(event: str, arguments: tuple[Any, ...]) -> None:
     if _watchers and event == "open" and not isinstance(arguments[0], int):
-        opened, path = _watchers[-1][0], str(Path(os.fsdecode(arguments[0])).absolute())
-        if not path.endswith((".py", ".pyc", "/RECORD")) and not _is_importing(_watchers[-1][1]):
-            opened[path] = opened.get(path) or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+        _watchers[-1](os.fsdecode(arguments[0]), arguments[2])
 
 
-def _is_importing(is_installed: Callable[[str], bool]) -> bool:
-    """What a library reads as it is imported, such as a tracker's settings, is not the user's data."""
-    frame = next(
-        (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "<module>"), None
-    )
-    return bool(frame and frame.f_globals.get("__name__") != "__main__" and is_installed(frame.f_code.co_filename))
+def _modules_running() -> list[str]:
+    """The files whose top-level code is on the stack, innermost first."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [code.co_filename for code in codes if code.co_name == "<module>"]
 
 
 @functools.cache
@@ -39,8 +35,19 @@ def _listen() -> None:
 @contextmanager
 def watching(opened: dict[str, bool], is_installed: Callable[[str], bool]) -> Iterator[None]:
     """Note each file that Python opens, and whether it is written."""
+    outer_modules = len(_modules_running())
+
+    def note(name: str, flags: int) -> None:
+        if name.endswith((".py", ".pyc", "/RECORD")):
+            return
+        # What a library reads as it is imported, such as a tracker's settings, is not the user's data.
+        modules = _modules_running()
+        if len(modules) == outer_modules or not is_installed(modules[0]):
+            path = str(Path(name).absolute())
+            opened[path] = opened.get(path) or bool(flags & (os.O_WRONLY | os.O_RDWR))
+
     _listen()
-    _watchers.append((opened, is_installed))
+    _watchers.append(note)
     try:
         yield
     finally:

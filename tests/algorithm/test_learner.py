@@ -368,7 +368,7 @@ def test_containers_come_back_as_they_were():
 @pytest.mark.parametrize("settings", [{"distribution": "beta"}, {"state_dependent_std": True}], ids=str)
 def test_other_distributions_learn_load_and_export(cli, train, settings):
     longer = {"num_envs": 16, "horizon": 8, "minibatch_size": 64, "epochs": 4, "total_steps": 5000}
-    run = train(env=toy("Target"), learning_rate=ppo_mx.Schedule(0.004, 0), entropy_weight=0, **longer, **settings)
+    run = train(env=toy("Target"), learning_rate=ppo_mx.Schedule(0.004, 0), entropy_weight=0.2, **longer, **settings)
     assert ppo_mx.load(run).act([[0], [1]], deterministic=True).ravel() == pytest.approx([3, 4], abs=0.15)
     assert cli("export", run, "--output=policy.onnx").status == 0
     assert (RunFolder(run).read_policy()["sampler"] is None) == ("distribution" not in settings)

@@ -72,6 +72,7 @@ CASES = {
     "beta": (VECTORS, VECTORS, {"distribution": "beta"}),
     "deviations": (VECTORS, VECTORS, {"state_dependent_std": True, "action_bounding": "tanh"}),
     "prelu": (VECTORS, spaces.Discrete(3), {"activation": "prelu"}),
+    "layer norm": (VECTORS, VECTORS, {"layer_norm": True, "hidden_sizes": (5, 7)}),
     "shared": (VECTORS, spaces.Discrete(3), {"shared_trunk": True}),
     "tangled": (VECTORS, spaces.Discrete(3), {"network_factory": tangled_block}),
     "own block": (FRAMES, spaces.Discrete(4), {"network_factory": own_block}),
@@ -123,6 +124,20 @@ def test_float32_gradients(case, in_pieces, monkeypatch):
     expected = updated(plain, batch)
     for name, gradient in updated(agent, batch).items():
         assert error(gradient, expected[name]) < 1e-4, name
+
+
+def test_a_layer_norm_with_learned_scales_trains_as_matrix_products(monkeypatch):
+    graphs, program = [], compiled.Program
+    monkeypatch.setattr(compiled, "Program", lambda symbol, *rest: graphs.append(symbol) or program(symbol, *rest))
+    agent, plain, batch = prepare("layer norm")
+    rng = np.random.default_rng(0)
+    state = {name: rng.normal(0, 0.3, array.shape).astype(np.float32) for name, array in plain.model.state().items()}
+    agent.model.restore(state)
+    plain.model.restore(state)
+    expected = updated(plain, batch)
+    for name, gradient in updated(agent, batch).items():
+        assert error(gradient, expected[name]) < 1e-4, name
+    assert any("L2Normalization" in graph.tojson() and "LayerNorm" not in graph.tojson() for graph in graphs)
 
 
 @pytest.mark.parametrize(("flags", "sigmoids"), [({"avx2"}, (4, 2, 3, 3)), ({"avx512bw"}, (0, 0, 0, 0))])

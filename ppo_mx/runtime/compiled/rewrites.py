@@ -70,6 +70,24 @@ def spell_out_prelu(graph: Graph) -> None:
             graph.substitute({(node, 0): apply("broadcast_add", positive, negative)})
 
 
+def spell_out_layer_norms(graph: Graph) -> None:
+    """After a dense layer, take LayerNorm's sums as matrix products. Its own backward pass costs five such layers."""
+    for node in graph.nodes():
+        if node.op != "LayerNorm" or node.attrs.get("axis", "-1") != "-1" or "output_mean_var" in node.attrs:
+            continue
+        source, gamma, beta = node.inputs
+        layer = source[0]
+        if layer.op == "FullyConnected" and layer.attrs.get("flatten", "True") == "True":
+            width = int(layer.attrs["num_hidden"])
+            sums = apply("dot", source, apply("_ones", shape=(width, 1)))
+            centered = apply("_linalg_gemm", sums, apply("_ones", shape=(1, width)), source, alpha=-1 / width)
+            unit = apply("L2Normalization", centered, eps=width * float(node.attrs.get("eps", 1e-5)))
+            each_row = apply("ones_like", apply("BlockGrad", sums))
+            scales = apply("_linalg_gemm2", each_row, apply("expand_dims", gamma, axis=0), alpha=width**0.5)
+            scaled = apply("elemwise_mul", unit, scales)
+            graph.substitute({(node, 0): apply("_linalg_gemm", each_row, apply("expand_dims", beta, axis=0), scaled)})
+
+
 def _feeding_a_layer(graph: Graph) -> set[Node]:
     found: set[Node] = set()
     for node in reversed(graph.nodes()):

@@ -105,6 +105,8 @@ class Compiled:
         graph, tilings = self._optimized(whole, batch, shapes | {ROW_WEIGHTS: (3,)})
         rewrites.block_gradients_times_zero(graph, zero_scalars(batch))
         rewrites.use_plain_sums(graph)
+        if model.context == mx.cpu():
+            rewrites.spell_out_layer_norms(graph)
         if model.context == mx.cpu() and "avx512bw" not in cpu_flags():
             rewrites.use_sigmoids_for_tanh(graph)
         return Program(graph.symbol(), self._weights, tilings, model.context, gradients, sequence_length), list(terms)

@@ -55,9 +55,9 @@ class Agent:
         self.normalizers: dict[str, ObservationNormalizer] = {}
         for name, shape in spaces.input_shapes.items():
             if name in architecture.normalized_pictures(config, codec):
-                self.normalizers[name] = PictureNormalizer(shape)
+                self.normalizers[name] = PictureNormalizer(shape, config.observation_clip)
             elif config.normalize_observations and name not in codec.pictures:
-                self.normalizers[name] = ObservationNormalizer(shape)
+                self.normalizers[name] = ObservationNormalizer(shape, config.observation_clip)
         self.reward_scaler = RewardScaler() if config.scale_rewards else None
         size = sum(shape[0] for shape in codec.shapes.values())
         self.baseline = FittedBaseline(size, config.baseline_ridge) if config.baseline == "fitted" else None

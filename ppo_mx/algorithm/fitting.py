@@ -121,7 +121,8 @@ class Fitter:
             raise Diverged("The weights became NaN or infinite. Try a lower learning_rate.")
         self._histories.setdefault((_code_of(function), *history[0]), []).extend(history)
         self._gradient_steps += steps
-        return _means(history) | {"gradient_steps": steps}
+        stopping = {} if config.target_kl is None else {"reached_target_kl": len(history) - steps}
+        return _means(history) | {"gradient_steps": steps} | stopping
 
     def metrics(self) -> dict[str, float]:
         """Of this iteration. Where losses share a term's name, it is that of the loss that was fitted first."""

@@ -25,6 +25,7 @@ FIT_OPTIONS = {
     "learning_rate": kinds.NonNegative,
     "optimizer": kinds.Optimizer,
 }
+COUNTS = ("gradient_steps", "reached_target_kl")
 
 
 def ppo_update(learner: "Learner", batch: Batch) -> dict[str, float]:
@@ -34,7 +35,14 @@ def ppo_update(learner: "Learner", batch: Batch) -> dict[str, float]:
         learner: The network in training.
         batch: This iteration's samples.
     """
-    return learner.fit(learner.config.loss_function or ppo_loss, batch)
+    config, loss = learner.config, learner.config.loss_function or ppo_loss
+    if not config.fresh_advantages:
+        return learner.fit(loss, batch)
+    epochs = [learner.fit(loss, batch, 1)]
+    while len(epochs) < config.epochs and not epochs[-1].get("reached_target_kl"):
+        epochs.append(learner.fit(loss, learner.refresh_targets(), 1))
+    totals = {name: sum(epoch[name] for epoch in epochs) for name in epochs[0]}
+    return {name: total if name in COUNTS else total / len(epochs) for name, total in totals.items()}
 
 
 class Learner:
@@ -84,6 +92,8 @@ class Learner:
         optimizer: Callable[..., Any] | str | None = None,
     ) -> dict[str, float]:
         """Minimise a loss on shuffled minibatches. Return each term's mean, `grad_norm` and `gradient_steps`.
+
+        With `target_kl`, `reached_target_kl` is 1 if that ended the call early, and otherwise 0.
 
         Args:
             loss: A function of `(F, data, config)`, as `loss_function` is.

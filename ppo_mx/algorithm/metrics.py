@@ -10,10 +10,10 @@ from ppo_mx.config import Config
 from ppo_mx.config.kinds import COLUMN_NAME
 from ppo_mx.errors import InputError
 
-FIT_METRICS = {"grad_norm", "gradient_steps"}
+FIT_METRICS = {"grad_norm", "gradient_steps", "reached_target_kl"}
 """An update function may pass these on."""
 OUR_METRICS = (
-    *("step", "wall_seconds", "episodes", "return_mean", "length_mean", "grad_norm", "gradient_steps"),
+    *("step", "wall_seconds", "episodes", "return_mean", "length_mean", *FIT_METRICS),
     *("explained_variance", "steps_per_second", "env_seconds", "inference_seconds", "update_seconds"),
 )
 

@@ -8,7 +8,6 @@ import numpy as np
 from ppo_mx.algorithm.advantages import moments
 from ppo_mx.parallel.ranks import ALONE, Ranks
 
-OBSERVATION_LIMIT = 10.0
 LEVELS_PER_DEVIATION = 16  # A standardised byte stays a byte, which spans 8 deviations each way.
 LARGEST_PIXEL_FLOOR = 4.0
 PICTURES_PER_UPDATE, PICTURES_REMEMBERED = 64, 15_000
@@ -37,8 +36,9 @@ class RunningMoments:
 
 
 class ObservationNormalizer(RunningMoments):
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], limit: float) -> None:
         super().__init__(shape)
+        self.limit = limit
         self._prepare()
 
     def _prepare(self) -> None:
@@ -54,7 +54,7 @@ class ObservationNormalizer(RunningMoments):
 
     def __call__(self, observations: np.ndarray) -> np.ndarray:
         standardized = ((observations - self.mean) / self.deviation).astype(np.float32)
-        return np.maximum(np.minimum(standardized, OBSERVATION_LIMIT), -OBSERVATION_LIMIT)  # quicker than clip
+        return np.maximum(np.minimum(standardized, self.limit), -self.limit)  # quicker than clip
 
 
 class PictureNormalizer(ObservationNormalizer):

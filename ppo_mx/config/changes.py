@@ -11,7 +11,7 @@ from ppo_mx.errors import InputError
 SHAPES_THE_ACTIONS = (
     *("normalize_observations", "normalize_pictures", "observation_scale", "drop_observations"),
     *("flatten_observations", "action_bounding", "network", "conv_strides", "center_pictures", "activation"),
-    *("layer_norm", "memory", "distribution", "state_dependent_std"),
+    *("layer_norm", "memory", "distribution", "state_dependent_std", "observation_clip"),
 )
 """With another value, the same weights would be another policy."""
 FIXED_BY_TRAINING = (

@@ -81,6 +81,8 @@ class Config:
     # Observations
     normalize_observations: bool = False
     """Standardise vector observations by their running mean and deviation. Pictures are left alone."""
+    observation_clip: Positive = 10.0
+    """Standardised numbers are cut at this many deviations, so that a rare one cannot swamp the rest. Not bytes."""
     normalize_pictures: bool | None = None
     """Standardise each pixel by its running mean and deviation. None means only in small pictures."""
     picture_layout: Literal["auto", "channels_first", "channels_last", "flat"] = "auto"
@@ -121,6 +123,8 @@ class Config:
     """Train values towards GAE + value, or towards the bootstrapped discounted return."""
     value_lambda: Fraction | None = None
     """The GAE weight in the value targets. None means gae_lambda."""
+    fresh_advantages: bool = False
+    """Before each further epoch, make the values, advantages and value targets again with the present weights."""
     standardize_advantages: Literal["minibatch", "rollout", "none"] = "minibatch"
     """The samples over which advantages get mean 0 and deviation 1."""
     baseline: Literal["critic", "fitted"] = "critic"
@@ -325,6 +329,9 @@ def _refuse_conflicts(config: Config) -> None:
         ),
         "value_target returns means a value_lambda of 1. Set one of the two.": (
             config.value_target == "returns" and config.value_lambda not in (None, 1)
+        ),
+        "fresh_advantages would replace an update_function's own. Set it false, and call learner.refresh_targets().": (
+            config.fresh_advantages and config.update_function is not None
         ),
         "eager runs in float32 in one process. Set --workers 1 and --precision float32.": (
             config.eager and ((config.workers or 1) > 1 or config.precision == "bfloat16")

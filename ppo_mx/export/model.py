@@ -9,7 +9,7 @@ from gymnasium import spaces
 from ppo_mx.algorithm import baseline
 from ppo_mx.algorithm.action_distribution import ILLEGAL_LOGIT
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.normalization import OBSERVATION_LIMIT, PictureNormalizer
+from ppo_mx.algorithm.normalization import PictureNormalizer
 from ppo_mx.algorithm.sampler import DETERMINISTIC
 from ppo_mx.arrays import MASKS, STATES
 from ppo_mx.envs.actions import ActionCodec, Choices, Reals
@@ -81,7 +81,7 @@ def _add_observation(builder: Builder, agent: Agent, name: str) -> str:
     if normalizer:
         centred = builder.apply("Sub", builder.cast(tensor, np.float64), normalizer.mean)
         return builder.clip(
-            builder.cast(builder.apply("Div", centred, normalizer.deviation), np.float32), OBSERVATION_LIMIT
+            builder.cast(builder.apply("Div", centred, normalizer.deviation), np.float32), normalizer.limit
         )
     return tensor
 

@@ -102,6 +102,26 @@ def test_refreshed_targets_have_the_present_values(train):
     assert (column(run, "target"), column(run, "calls")) == ([(2 + 2 + 2 + 1) / 4] * 2, [1, 4])
 
 
+def test_fresh_advantages_are_made_before_each_further_epoch(train):
+    def update(learner, batch):
+        for epoch in range(3):
+            learner.fit(ppo_loss, learner.refresh_targets() if epoch else batch, 1)
+
+    fresh, by_hand = train("fresh", fresh_advantages=True, epochs=3), train("by-hand", update_function=update)
+    assert trees.same(weights(fresh), weights(by_hand))
+    assert not trees.same(weights(fresh), weights(train("stale", epochs=3)))
+    for name in ("gradient_steps", "value_loss"):
+        assert column(fresh, name) == pytest.approx(column(by_hand, name))
+    with pytest.raises(InputError, match="refresh_targets"):
+        train("both", fresh_advantages=True, update_function=update)
+
+
+@pytest.mark.parametrize(("target_kl", "steps", "reached"), [(1e-5, 1, 1), (100, 3, 0)])
+def test_target_kl_ends_all_epochs_of_fresh_advantages(train, target_kl, steps, reached):
+    run = train(fresh_advantages=True, epochs=3, num_minibatches=1, learning_rate=0.02, target_kl=target_kl)
+    assert (column(run, "gradient_steps")[0], column(run, "reached_target_kl")[0]) == (steps, reached)
+
+
 @pytest.mark.parametrize("eager", [False, True])
 def test_a_python_number_that_changes_reaches_the_loss(train, eager):
     level = [0]

@@ -12,7 +12,7 @@ from ppo_mx.algorithm.normalization import ObservationNormalizer, RewardScaler, 
 @pytest.mark.parametrize("seed", range(3))
 def test_running_moments_equal_those_of_all_samples(seed):
     samples = np.random.default_rng(seed).normal(1000, 3, size=(50, 2))
-    running = ObservationNormalizer((2,))
+    running = ObservationNormalizer((2,), 10)
     for part in np.split(samples, [1, 8, 30]):
         running.update(part)
     assert running.mean == pytest.approx(samples.mean(axis=0))
@@ -20,9 +20,9 @@ def test_running_moments_equal_those_of_all_samples(seed):
 
 
 def test_normalised_observations_are_clipped():
-    normalizer = ObservationNormalizer((1,))
+    normalizer = ObservationNormalizer((1,), 3)
     normalizer.update(np.array([[1.0], [5.0]]))
-    assert normalizer(np.array([[7.0], [1e6]])).ravel() == pytest.approx([2, 10])
+    assert normalizer(np.array([[7.0], [1e6], [-1e6]])).ravel() == pytest.approx([2, 3, -3])
 
 
 def test_running_returns_restart_with_each_episode():

@@ -11,7 +11,7 @@ from ppo_mx.runtime.engine import mx
 
 FAR = spaces.Box(990, 1010, (2, 2), np.float32)
 BOUNDED = spaces.Box(np.float32([-0.1, 2]), np.float32([0.1, 6]))
-NORMALISED = {"normalize_observations": True, "scale_rewards": True}
+NORMALISED = {"normalize_observations": True, "observation_clip": 1.5, "scale_rewards": True}
 
 
 @pytest.mark.slow

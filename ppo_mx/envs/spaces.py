@@ -1,5 +1,6 @@
 """An env's two spaces: their codecs, and their form in a saved policy."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from ppo_mx.arrays import GLOBAL_STATE, MASKS, Arrays, Shapes, all_finite
 from ppo_mx.config import Config
 from ppo_mx.config.schedules import highest
 from ppo_mx.envs.actions import ActionCodec
-from ppo_mx.envs.nesting import in_order_of, leaves, path_name, with_placeholders
+from ppo_mx.envs.nesting import Path, in_order_of, leaves, path_name, with_placeholders
 from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.errors import InputError
 from ppo_mx.parallel.hardware import refuse_oversized
@@ -97,17 +98,21 @@ class Spaces:
     def fitted_by(
         self, observation_space: Space[Any], action_space: Space[Any], agents: Sequence[str] = ()
     ) -> "Spaces":
-        """These spaces, if an env's are the same but for the order of named parts."""
+        """These spaces, if an env's mean the same. Its actions come in the float type that it declares."""
         pairs = (
             (with_placeholders(observation_space, self._dropped), self.observations.space),
             (action_space, self.actions.space),
         )
         for now, saved in pairs:
-            if leaves(now) != leaves(saved):
+            if _comparable(now) != _comparable(saved):
                 raise InputError(f"The env has the space {now}, but the run had {saved}.")
         if set(agents) != set(self.agents):
             raise InputError(f"The env has the agents {list(agents)}, but the run had {self.agents}.")
-        return self
+        if leaves(action_space) == leaves(self.actions.space):
+            return self
+        fitted = copy.copy(self)
+        fitted.actions = ActionCodec(in_order_of(self.actions.space, action_space))
+        return fitted
 
     def arranged_like(self, other: "Spaces", config: Config) -> "Spaces | None":
         """In the other's order, if its weights would mean the same here. Bounds of observations may differ."""
@@ -125,7 +130,7 @@ class Spaces:
                 for leaf in each.observations.leaves
             }
             team = (set(each.agents), each.global_state_size) if is_central else None
-            return observed, leaves(each.observations.space).keys(), leaves(each.actions.space), team
+            return observed, leaves(each.observations.space).keys(), _comparable(each.actions.space), team
 
         if meaning(self) != meaning(other):
             return None
@@ -133,6 +138,17 @@ class Spaces:
         observations, actions = (in_order_of(*pair) for pair in pairs)
         agents = other.agents if is_central else self.agents
         return Spaces(observations, actions, config, agents, self.global_state_size, self.state()["layouts"])
+
+
+def _comparable(space: Space[Any]) -> dict[Path, Any]:
+    """A Box of floats is its bounds in float32. EnvPool declares float64 where Gymnasium declares float32."""
+    largest = float(np.finfo(np.float32).max)
+    return {
+        path: np.array([leaf.low, leaf.high], np.float64).clip(-largest, largest).astype(np.float32).tolist()
+        if isinstance(leaf, spaces.Box) and np.issubdtype(leaf.dtype, np.floating)
+        else leaf
+        for path, leaf in leaves(space).items()
+    }
 
 
 def _describe(space: Any) -> dict[str, Any]:

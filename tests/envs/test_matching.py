@@ -70,6 +70,26 @@ def test_other_names_or_bounds_are_refused(learn, keywords):
         ppo_mx.evaluate(source, env_kwargs=keywords)
 
 
+class Floats(Toy):
+    def __init__(self, dtype):
+        self.observation_space = spaces.Box(-np.finfo(dtype).max, np.finfo(dtype).max, (1,), dtype)
+        self.action_space = spaces.Box(-0.4, 0.4, (1,), dtype)
+
+    def observe(self):
+        return np.ones(1, self.observation_space.dtype)
+
+    def pay(self, action):
+        return float(action in self.action_space and action.dtype == self.action_space.dtype)
+
+
+@pytest.mark.parametrize(("trained", "now"), [("float64", "float32"), ("float32", "float64")])
+def test_the_width_of_floats_may_differ(train, trained, now):
+    source = train("source", env_factory=Floats, env_kwargs={"dtype": trained}, total_steps=32)
+    assert ppo_mx.evaluate(source, env_kwargs={"dtype": now}, eval_deterministic=False)["mean_return"] == 1
+    student = train(env_factory=Floats, env_kwargs={"dtype": now}, init_from=source, total_steps=32)
+    assert ppo_mx.evaluate(student)["mean_return"] == 1
+
+
 class Days(Toy):
     """Day d pays d, less the fee. A seed goes back to the first day, and there is no eleventh."""
 

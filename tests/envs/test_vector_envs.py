@@ -78,6 +78,7 @@ def test_cartpole_is_learned_by_its_id(cli, kind):
     run = ppo_mx.train(cartpole.replace(vector_env=kind, total_steps=25_000, eval_interval=0), "run", quiet=True)
     assert column(run, "return", "episodes") == column(run, "length", "episodes")
     assert ppo_mx.evaluate(run, episodes=13)["mean_return"] > 200
+    assert ppo_mx.evaluate(run, episodes=3, vector_env="none")["mean_return"] > 200
     score = ppo_mx.evaluate(run, episodes=13, max_steps=7)
     assert (score["lengths"], score["capped"]) == ([7] * 13, 13)
     assert cli("record", run, "--output=play.gif", "--max-steps=3").status == 0

@@ -141,10 +141,14 @@ class Spaces:
 
 
 def _comparable(space: Space[Any]) -> dict[Path, Any]:
-    """A Box of floats is its bounds in float32. EnvPool declares float64 where Gymnasium declares float32."""
+    """With each Box of floats in float32. EnvPool declares float64 where Gymnasium declares float32."""
     largest = float(np.finfo(np.float32).max)
+
+    def narrowed(bounds: np.ndarray) -> np.ndarray:
+        return np.asarray(bounds.astype(np.float64).clip(-largest, largest), np.float32)
+
     return {
-        path: np.array([leaf.low, leaf.high], np.float64).clip(-largest, largest).astype(np.float32).tolist()
+        path: spaces.Box(narrowed(leaf.low), narrowed(leaf.high))
         if isinstance(leaf, spaces.Box) and np.issubdtype(leaf.dtype, np.floating)
         else leaf
         for path, leaf in leaves(space).items()

@@ -71,9 +71,9 @@ def test_other_names_or_bounds_are_refused(learn, keywords):
 
 
 class Floats(Toy):
-    def __init__(self, dtype):
+    def __init__(self, dtype, bound=0.4):
         self.observation_space = spaces.Box(-np.finfo(dtype).max, np.finfo(dtype).max, (1,), dtype)
-        self.action_space = spaces.Box(-0.4, 0.4, (1,), dtype)
+        self.action_space = spaces.Box(-bound, bound, (1,), dtype)
 
     def observe(self):
         return np.ones(1, self.observation_space.dtype)
@@ -83,8 +83,8 @@ class Floats(Toy):
 
 
 @pytest.mark.parametrize(("trained", "now"), [("float64", "float32"), ("float32", "float64")])
-def test_the_width_of_floats_may_differ(train, trained, now):
-    source = train("source", env_factory=Floats, env_kwargs={"dtype": trained}, total_steps=32)
+def test_floats_may_differ_in_width_and_by_rounding(train, trained, now):
+    source = train("source", env_factory=Floats, env_kwargs={"dtype": trained, "bound": 0.4000001}, total_steps=32)
     assert ppo_mx.evaluate(source, env_kwargs={"dtype": now}, eval_deterministic=False)["mean_return"] == 1
     student = train(env_factory=Floats, env_kwargs={"dtype": now}, init_from=source, total_steps=32)
     assert ppo_mx.evaluate(student)["mean_return"] == 1

@@ -85,6 +85,8 @@ class LossData(Fields):
     """(B,): KL(old, new) in nats, without epsilon."""
     values: Tensor
     """(B,), in the learner's units: those of the rewards after `scale_rewards`."""
+    value_log_probs: Tensor
+    """(B, bins), with `value_bins`: the distribution whose mean is the value."""
     old_values: Tensor
     """(B,): the values from which the targets were made."""
     value_targets: Tensor

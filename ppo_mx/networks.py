@@ -37,10 +37,11 @@ class ActorCritic(mx.gluon.HybridBlock):
         make_value_trunk: Returns the value's trunk, if that is to differ.
     """
 
-    # The memory and gsde_interval settings set these.
+    # The memory, gsde_interval and value_bins settings set these.
     _memory: Any = None
     _value_memory: Any = None
     _gives_features = False
+    _gives_bins = False
 
     def __init__(
         self,
@@ -72,7 +73,8 @@ class ActorCritic(mx.gluon.HybridBlock):
 
     def hybrid_forward(self, F: Any, observations: Tensor) -> tuple[Any, ...]:
         features, value_features = self.trunk_features(F, observations)
-        heads = self.policy_head(features), self.value_head(value_features).reshape((-1,))
+        outputs, values = self.policy_head(features), self.value_head(value_features)
+        heads = outputs, values if self._gives_bins else values.reshape((-1,))
         return (*heads, {"features": features}) if self._gives_features else heads
 
 
@@ -81,7 +83,26 @@ def _activation_layer(name: str) -> Any:
     return nn.LeakyReLU(0.01) if name == "leaky_relu" else layers[name]() if name in layers else nn.Activation(name)
 
 
-def _trunk(convolutions: Sequence[Convolution], hidden_sizes: Sequence[int], activation: str, layer_norm: bool) -> Any:
+class _Residual(mx.gluon.HybridBlock):
+    """Two 3x3 convolutions, added to their input (He et al. 2016). Their sum begins small beside that input."""
+
+    def __init__(self, filters: int, activation: str) -> None:
+        super().__init__()
+        self.branch = _trunk([(filters, 3, 1, 1)], (), activation, False)
+        self.branch.add(nn.Conv2D(filters, 3, 1, 1, weight_initializer=_orthogonal(0.5)))
+        self.activation = _activation_layer(activation)
+
+    def hybrid_forward(self, F: Any, maps: Tensor) -> Tensor:
+        return self.activation(maps + self.branch(maps))
+
+
+def _trunk(
+    convolutions: Sequence[Convolution],
+    hidden_sizes: Sequence[int],
+    activation: str,
+    layer_norm: bool,
+    residual_blocks: int = 0,
+) -> Any:
     trunk = nn.HybridSequential()
 
     def add(kind: Any, *sizes: int, normalized: bool = False) -> None:
@@ -94,6 +115,8 @@ def _trunk(convolutions: Sequence[Convolution], hidden_sizes: Sequence[int], act
 
     for convolution in convolutions:
         add(nn.Conv2D, *convolution)
+    for _ in range(residual_blocks if convolutions else 0):
+        trunk.add(_Residual(convolutions[-1][0], activation))
     for size in hidden_sizes:
         add(nn.Dense, size, normalized=layer_norm)
     return trunk
@@ -140,6 +163,7 @@ class ConvActorCritic(ActorCritic):
         input_scale: The observations are multiplied by this first.
         value_hidden_sizes: Other widths for the value, which then has its own trunk.
         layer_norm: Put LayerNorm between each dense layer and its activation.
+        residual_blocks: Residual blocks after the convolutions, each of two 3x3 convolutions as wide as the last.
     """
 
     def __init__(
@@ -157,13 +181,14 @@ class ConvActorCritic(ActorCritic):
         padding: int = 0,
         value_hidden_sizes: Sequence[int] | None = None,
         layer_norm: bool = False,
+        residual_blocks: int = 0,
     ) -> None:
         convolutions = [(*sizes, padding) for sizes in zip(filters, kernels, strides, strict=True)]
         value_sizes = hidden_sizes if value_hidden_sizes is None else value_hidden_sizes
         super().__init__(
             num_outputs,
-            lambda: _trunk(convolutions, hidden_sizes, activation, layer_norm),
-            make_value_trunk=lambda: _trunk(convolutions, value_sizes, activation, layer_norm),
+            lambda: _trunk(convolutions, hidden_sizes, activation, layer_norm, residual_blocks),
+            make_value_trunk=lambda: _trunk(convolutions, value_sizes, activation, layer_norm, residual_blocks),
             shared_trunk=shared_trunk and value_hidden_sizes is None,
             input_scale=input_scale * CENTERED_GAIN if center else input_scale,
         )

@@ -46,7 +46,8 @@ class Agent:
             self.model = Model.of_graph(saved["graph"], saved["weights"], mx.cpu())
         else:
             network = architecture.build_network(config, spaces.observations, self.distribution.network_outputs)
-            block = PolicyBlock(network, self.distribution, self.input_gains, architecture.build_critic(config))
+            critic = architecture.build_critic(config)
+            block = PolicyBlock(network, self.distribution, self.input_gains, critic, config.value_bins)
             self.model = Model.of_block(block, spaces.input_shapes, context(config.device, local_rank), config.eager)
         self.runtime = open_runtime(self.model, eager=config.eager)
         """In float32, whatever the precision of training."""

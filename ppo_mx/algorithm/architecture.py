@@ -70,6 +70,8 @@ def build_network(config: Config, observations: ObservationCodec, num_outputs: i
     block.hybridize(False)  # We trace it ourselves, with its state and its named parts.
     if isinstance(block, networks.ActorCritic):
         block._gives_features = bool(config.gsde_interval)
+        if config.value_bins:
+            block._gives_bins, block.value_head = True, _value_head(config)
     if config.memory != "none" and not memory_layers(block):
         if not isinstance(block, networks.ActorCritic):
             raise InputError(
@@ -86,8 +88,14 @@ def build_critic(config: Config) -> Any:
         return None
     sizes = config.value_hidden_sizes or config.hidden_sizes or MLP_HIDDEN_SIZES
     critic = networks._trunk((), sizes, config.activation or "tanh", config.layer_norm)
-    critic.add(networks.nn.Dense(1, weight_initializer=networks._orthogonal(1.0)))
+    critic.add(_value_head(config))
     return critic
+
+
+def _value_head(config: Config) -> Any:
+    """Logits begin near 0, as the policy's do."""
+    gain = 0.01 if config.value_bins else 1.0
+    return networks.nn.Dense(config.value_bins or 1, weight_initializer=networks._orthogonal(gain))
 
 
 def _memory(name: str, size: int) -> Memory:
@@ -109,7 +117,7 @@ def _our_network(config: Config, observations: ObservationCodec, num_outputs: in
     activation = config.activation or ("relu" if is_conv else "tanh")
 
     def parts_trunk(hidden_sizes: Sequence[int] | None) -> Any:
-        each = [networks._trunk(layers, (), activation, False) for layers in convolutions]
+        each = [networks._trunk(layers, (), activation, False, config.residual_blocks) for layers in convolutions]
         dense = networks._trunk((), sizes if hidden_sizes is None else hidden_sizes, activation, config.layer_norm)
         return networks._PartsTrunk(each, scales, config.center_pictures, dense)
 
@@ -131,4 +139,6 @@ def _our_network(config: Config, observations: ObservationCodec, num_outputs: in
         return networks.MlpActorCritic(num_outputs, **options)
     filters, kernels, strides, padding = zip(*convolutions[0], strict=True)
     options |= {"filters": filters, "kernels": kernels, "strides": strides, "padding": padding[0]}
-    return networks.ConvActorCritic(num_outputs, center=config.center_pictures, **options)
+    return networks.ConvActorCritic(
+        num_outputs, center=config.center_pictures, residual_blocks=config.residual_blocks, **options
+    )

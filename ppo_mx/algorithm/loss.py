@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ppo_mx.algorithm.value_bins import target_histogram
 from ppo_mx.arrays import Tensor
 from ppo_mx.config import Config
 from ppo_mx.fields import LossData
@@ -24,6 +25,11 @@ def ppo_loss(F: Any, data: LossData, config: Config) -> dict[str, Tensor]:
     huber_delta = config.huber_delta if config.value_loss == "huber" else None
     if config.baseline == "fitted":  # The network's value is unused: the baseline's error is only reported.
         value_loss = value_error(F, data.old_values, data.value_targets, huber_delta)
+    elif config.value_bins:
+        value_loss = -F.sum(target_histogram(F, data.value_targets, config.value_bins) * data.value_log_probs, axis=1)
+        if config.value_clip_range is not None:
+            is_cut = is_past_clip_range(F, data.values, data.old_values, data.value_targets, data.value_clip_range)
+            value_loss = F.where(is_cut, F.stop_gradient(value_loss), value_loss)
     elif config.value_clip_range is None:
         value_loss = value_error(F, data.values, data.value_targets, huber_delta)
     else:
@@ -76,8 +82,18 @@ def clipped_value_loss(
 ) -> Tensor:
     """The larger error of the new value and of the old value plus the clipped change."""
     # Within the range the two errors are equal, and the first gets the gradient.
-    clipped = F.minimum(F.maximum(F.stop_gradient(values), old_values - clip_range), old_values + clip_range)
+    clipped = _clipped_values(F, values, old_values, clip_range)
     return F.maximum(value_error(F, values, targets, huber_delta), value_error(F, clipped, targets, huber_delta))
+
+
+def is_past_clip_range(F: Any, values: Tensor, old_values: Tensor, targets: Tensor, clip_range: Tensor) -> Tensor:
+    """1 where the clipped value has the larger error, so that `clipped_value_loss` has no gradient."""
+    clipped = _clipped_values(F, values, old_values, clip_range)
+    return F.abs(clipped - targets) > F.abs(F.stop_gradient(values) - targets)
+
+
+def _clipped_values(F: Any, values: Tensor, old_values: Tensor, clip_range: Tensor) -> Tensor:
+    return F.minimum(F.maximum(F.stop_gradient(values), old_values - clip_range), old_values + clip_range)
 
 
 def approximate_kl(F: Any, log_ratios: Tensor) -> Tensor:

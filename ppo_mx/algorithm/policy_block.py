@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ppo_mx.algorithm.action_distribution import ActionDistribution
+from ppo_mx.algorithm.value_bins import VALUE_LOG_PROBS, bin_values
 from ppo_mx.arrays import GLOBAL_STATE, OBSERVATIONS, STATES, Tensor, grouped
 from ppo_mx.distributions import Gsde
 from ppo_mx.errors import InputError
@@ -13,16 +14,29 @@ NOISE_BASIS = "noise_basis"
 """(B, actions, features). With gSDE the noise is its product with standard normal weights."""
 
 
+class BinnedValue(mx.gluon.HybridBlock):
+    """From (B, bins) logits to the values and the bins' log-probabilities."""
+
+    def __init__(self, bins: int) -> None:
+        super().__init__()
+        self.values = self.params.get_constant("values", bin_values(bins)[None])
+
+    def hybrid_forward(self, F: Any, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = F.log_softmax(logits.reshape((0, -1)), temperature=1.0)  # MXNet's own kernel
+        return F.sum(F.broadcast_mul(F.exp(log_probs), values), axis=1), log_probs
+
+
 class PolicyBlock(mx.gluon.Block):
     """It gives the distribution's `outputs`, the `values`, and the network's extra outputs."""
 
     def __init__(
-        self, network: Any, actions: ActionDistribution, input_gains: Mapping[str, float], critic: Any
+        self, network: Any, actions: ActionDistribution, input_gains: Mapping[str, float], critic: Any, bins: int | None
     ) -> None:
         super().__init__()
         self._actions, self._input_gains = actions, input_gains
         self.distribution = actions.continuous
         self.network, self.central_critic = network, critic
+        self.binned_value = BinnedValue(bins) if bins else None
 
     def forward(self, F: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         scaled = {name: inputs[name] * gain for name, gain in self._input_gains.items()}
@@ -39,6 +53,8 @@ class PolicyBlock(mx.gluon.Block):
         outputs, values = results
         if self.central_critic is not None:
             values = self.central_critic(inputs[GLOBAL_STATE])
+        if self.binned_value is not None:
+            values, extras[VALUE_LOG_PROBS] = self.binned_value(values)
         if self.distribution is not None:
             logits, others = self._actions.split_network_outputs(F, outputs)
             if isinstance(self.distribution, Gsde):

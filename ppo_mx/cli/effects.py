@@ -10,7 +10,7 @@ from ppo_mx.errors import InputError
 
 OUR_NETWORKS_SETTINGS = (
     *("hidden_sizes", "value_hidden_sizes", "conv_filters", "conv_kernels", "conv_strides", "center_pictures"),
-    *("activation", "layer_norm", "shared_trunk", "observation_scale"),
+    *("activation", "layer_norm", "shared_trunk", "observation_scale", "residual_blocks"),
 )
 NEEDS: dict[tuple[str, ...], tuple[str, Callable[[Config, Any], Any]]] = {
     ("huber_delta",): ("value_loss huber", lambda config, spaces: config.value_loss == "huber" or config.loss_function),
@@ -29,7 +29,7 @@ NEEDS: dict[tuple[str, ...], tuple[str, Callable[[Config, Any], Any]]] = {
         "Gaussian actions",
         lambda config, spaces: spaces.actions.real_count and config.distribution != "beta",
     ),
-    ("conv_filters", "conv_kernels", "conv_strides", "center_pictures", "normalize_pictures"): (
+    ("conv_filters", "conv_kernels", "conv_strides", "residual_blocks", "center_pictures", "normalize_pictures"): (
         "pictures",
         lambda config, spaces: spaces.observations.pictures or config.network_factory,
     ),

@@ -18,6 +18,7 @@ FIXED_BY_TRAINING = (
     *SHAPES_THE_ACTIONS,
     *("network_factory", "hidden_sizes", "value_hidden_sizes", "conv_filters", "conv_kernels", "shared_trunk"),
     *("memory_size", "scale_rewards", "baseline", "action_masks", "picture_layout", "central_critic"),
+    *("residual_blocks", "value_bins"),
 )
 INCIDENTAL = (
     *("device", "precision", "threads", "workers", "env_workers", "eager", "log_interval", "eval_interval"),

@@ -13,6 +13,8 @@ LIMITS = {
     "env_workers": 256,
     "eval_episodes": 10_000_000,
     "memory_size": 16_384,
+    "value_bins": 4_096,
+    "residual_blocks": 256,
     **dict.fromkeys(("hidden_sizes", "value_hidden_sizes", "conv_filters", "conv_kernels", "conv_strides"), 65_536),
 }
 # MXNet reads these as float32.

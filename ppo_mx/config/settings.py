@@ -143,6 +143,8 @@ class Config:
     """The error of a value against its target."""
     huber_delta: Positive = 1.0
     """The error at which the Huber loss turns from quadratic to linear."""
+    value_bins: Count | None = None
+    """The value is the mean of a distribution over this many bins, trained by HL-Gauss. It needs scale_rewards."""
     value_weight: Scheduled = 0.5
     """The value loss's weight."""
     entropy_weight: Scheduled = 0.01
@@ -195,6 +197,8 @@ class Config:
     """Each convolution's kernel width."""
     conv_strides: Sizes = (4, 2, 1)
     """Each convolution's stride."""
+    residual_blocks: CountOrZero = 0
+    """Residual blocks after the convolutions, each of two 3x3 convolutions as wide as the last."""
     center_pictures: bool = False
     """The conv network subtracts each picture's mean and multiplies by 8. It helps on a plain, bright background."""
     activation: Activation | None = None
@@ -327,6 +331,13 @@ def _refuse_conflicts(config: Config) -> None:
         "value_hidden_sizes needs a trunk of the value's own. Set --shared-trunk false.": (
             config.value_hidden_sizes is not None and config.shared_trunk
         ),
+        "value_bins cover a fixed range of scaled returns. Set --scale-rewards true, or --value-bins none.": (
+            config.value_bins and not config.scale_rewards
+        ),
+        "value_bins have a loss of their own, so they cannot go with value_loss huber or baseline fitted.": (
+            config.value_bins and (config.value_loss == "huber" or config.baseline == "fitted")
+        ),
+        "value_bins must be at least 21. Fewer are too wide to hold a value.": 0 < (config.value_bins or 0) < 21,
         "value_target returns means a value_lambda of 1. Set one of the two.": (
             config.value_target == "returns" and config.value_lambda not in (None, 1)
         ),

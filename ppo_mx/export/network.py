@@ -36,6 +36,8 @@ def _simpler(node: Node) -> Edge | None:
     if node.op == "broadcast_like" and node.attrs.get("rhs_axes") in ("(0,)", "[0]"):
         column = apply("slice_axis", apply("Flatten", node.inputs[1]), axis=1, begin=0, end=1)
         return apply("broadcast_add", apply("_mul_scalar", column, scalar=0), source)
+    if node.op == "log_softmax" and node.attrs.get("temperature") == "1.0":
+        return apply("log_softmax", source, axis=node.attrs.get("axis", -1))
     if node.op == "rsqrt":
         return apply("reciprocal", apply("sqrt", source))
     if node.op in ("Activation", "softsign") and node.attrs.get("act_type", node.op) == "softsign":

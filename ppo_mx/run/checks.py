@@ -4,6 +4,7 @@ import numpy as np
 
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.loss_checks import SAMPLES, SOME, agree
+from ppo_mx.algorithm.value_bins import VALUE_LOG_PROBS
 from ppo_mx.arrays import take
 from ppo_mx.errors import InputError
 from ppo_mx.runtime.engine import mx, reason
@@ -27,6 +28,11 @@ def check_network(agent: Agent) -> None:
     """PPO's ratio begins at 1 only if a sample gets the same outputs each time, and in any batch."""
     model, distribution = agent.model, agent.distribution
     shapes = _output_shapes(agent)
+    if (bins := agent.config.value_bins) and shapes[VALUE_LOG_PROBS] != (SAMPLES, bins):
+        raise InputError(
+            f"With value_bins the network must return logits of shape (B, {bins}) in place of values. "
+            "For a network with one value, set --value-bins none."
+        )
     if (shapes["outputs"], shapes["values"]) != ((SAMPLES, distribution.width), (SAMPLES,)):
         given = (*shapes["outputs"][:-1], shapes["outputs"][-1] - distribution.width + distribution.network_outputs)
         raise InputError(

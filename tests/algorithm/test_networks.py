@@ -21,6 +21,20 @@ def test_the_space_picks_the_network():
     assert kernel_shapes(stacks) == [(32, 4, 8, 8), (64, 32, 4, 4), (64, 64, 3, 3), (512, 3136), (2, 512), (1, 512)]
 
 
+def test_residual_blocks_follow_the_convolutions():
+    shapes = kernel_shapes(FRAMES, conv_filters=(8, 8, 16), residual_blocks=2)
+    assert shapes[2:-2] == [(16, 8, 3, 3), *[(16, 16, 3, 3)] * 4, (512, 16 * 2 * 2)]
+
+
+def test_a_residual_block_adds_to_its_input():
+    block = ConvActorCritic(2, filters=(1,), kernels=(1,), strides=(1,), hidden_sizes=(), residual_blocks=1)
+    block.initialize()
+    block.trunk(pictures := mx.nd.array([[[[1, 2]]]]))
+    for parameter in block.trunk.collect_params(".*weight").values():
+        parameter.set_data(mx.nd.ones(parameter.shape))
+    assert block.trunk(pictures).asnumpy().ravel().tolist() == [1 + 6, 2 + 6]  # (1, 2), then (3, 3), then (6, 6)
+
+
 def test_settings_override_it():
     assert kernel_shapes(FRAMES, network="mlp", hidden_sizes=8, shared_trunk=True) == [(8, 7744), (2, 8), (1, 8)]
 

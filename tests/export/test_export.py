@@ -20,13 +20,13 @@ NORMALISED = {"normalize_observations": True, "observation_clip": 1.5, "scale_re
     [
         (VECTORS, spaces.Discrete(3, start=-1), {}),
         (FRAMES, spaces.Discrete(4), {}),
-        (FRAMES, spaces.Discrete(4), {"center_pictures": True}),
+        (FRAMES, spaces.Discrete(4), {"center_pictures": True, "residual_blocks": 1}),
         (spaces.Box(0, 255, (40, 44, 3), np.uint8), spaces.MultiDiscrete([2, 3]), {}),
         (FAR, BOUNDED, NORMALISED),
         (FAR, BOUNDED, {**NORMALISED, "action_bounding": "tanh", "baseline": "fitted"}),
         (spaces.Dict(a=spaces.Discrete(3), b=VECTORS), spaces.MultiBinary(2), {}),
         (spaces.Box(0, 255, (2, 40, 40, 3), np.uint8), spaces.Box(-2, 2, (2,), np.int32), {"normalize_pictures": True}),
-        (VECTORS, BOUNDED, {"gsde_interval": 4}),
+        (VECTORS, BOUNDED, {"gsde_interval": 4, "value_bins": 21, "scale_rewards": True}),
     ],
     ids=["mlp", "conv", "centered", "channels last", "gaussian", "fitted", "dict", "stack", "gsde"],
 )

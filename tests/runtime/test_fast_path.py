@@ -67,6 +67,11 @@ CASES = {
     "centered": (FRAMES, spaces.Discrete(4), {"center_pictures": True}),
     "ragged centered": (spaces.Box(0, 255, (3, 46, 39), np.uint8), spaces.Discrete(4), {"center_pictures": True}),
     "standardised": (FRAMES, spaces.Discrete(4), {"normalize_pictures": True, "layer_norm": True}),
+    "residual, bins": (
+        FRAMES,
+        spaces.Discrete(4),
+        {"residual_blocks": 1, "value_bins": 21, "scale_rewards": True, "value_clip_range": 0.2},
+    ),
     "parts": (spaces.Dict(a=FRAMES, b=VECTORS), spaces.Tuple([spaces.Discrete(2), VECTORS]), {"epsilon": 0.2}),
     "gsde": (VECTORS, VECTORS, {"gsde_interval": 4}),
     "beta": (VECTORS, VECTORS, {"distribution": "beta"}),

@@ -26,6 +26,11 @@ def _orthogonal(gain: float) -> Any:
     return mx.init.Orthogonal(scale=gain, rand_type="normal")
 
 
+def _value_head(bins: int | None = None) -> Any:
+    """The bins' logits begin near 0, as the policy's do."""
+    return nn.Dense(bins or 1, weight_initializer=_orthogonal(0.01 if bins else 1.0))
+
+
 class ActorCritic(mx.gluon.HybridBlock):
     """A policy head and a value head, on one trunk or on one each. It maps (B, ...) to (B, num_outputs) and (B,).
 
@@ -57,7 +62,13 @@ class ActorCritic(mx.gluon.HybridBlock):
         self.trunk = make_trunk()
         self.value_trunk = None if shared_trunk else (make_value_trunk or make_trunk)()
         self.policy_head = nn.Dense(num_outputs, weight_initializer=_orthogonal(0.01))
-        self.value_head = nn.Dense(1, weight_initializer=_orthogonal(1.0))
+        self.value_head = _value_head()
+
+    def _widen_value_head(self, bins: int) -> None:
+        narrow = self.value_head.collect_params()
+        self.value_head, self._gives_bins = _value_head(bins), True
+        for new, old in zip(self.value_head.collect_params().values(), narrow.values(), strict=False):
+            new.lr_mult, new.wd_mult, new.grad_req = old.lr_mult, old.wd_mult, old.grad_req
 
     def trunk_features(self, F: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
         """What the two heads read of `observations`: each is (B, features). `F` is that of `hybrid_forward`."""
@@ -84,7 +95,7 @@ def _activation_layer(name: str) -> Any:
 
 
 class _Residual(mx.gluon.HybridBlock):
-    """Two 3x3 convolutions, added to their input (He et al. 2016). Their sum begins small beside that input."""
+    """Two 3x3 convolutions, whose result is added to their input (He et al. 2016). At first it is small."""
 
     def __init__(self, filters: int, activation: str) -> None:
         super().__init__()

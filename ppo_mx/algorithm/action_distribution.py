@@ -13,6 +13,11 @@ from ppo_mx.arrays import Tensor
 ILLEGAL_LOGIT = -1e9  # Finite, since 0 x infinity would make the entropy NaN.
 
 
+def log_softmax(F: Any, logits: Tensor) -> Tensor:
+    """Any temperature picks MXNet's own kernel, which on a few columns is faster and more exact than oneDNN's."""
+    return F.log_softmax(logits, temperature=1.0)
+
+
 def _total(terms: list[Tensor]) -> Tensor:
     return sum(terms[1:], terms[0])
 
@@ -60,8 +65,7 @@ class ActionDistribution:
         return logits, others
 
     def _log_softmaxes(self, F: Any, outputs: Tensor) -> list[Tensor]:
-        # Any temperature picks MXNet's own kernel, which on a few columns is faster and more exact than oneDNN's.
-        return [F.log_softmax(_columns(F, outputs, *span, self.width), temperature=1.0) for span in self.spans]
+        return [log_softmax(F, _columns(F, outputs, *span, self.width)) for span in self.spans]
 
     def _parameters(self, F: Any, outputs: Tensor) -> list[Tensor]:
         return [_columns(F, outputs, *span, self.width) for span in self.parameter_spans.values()]

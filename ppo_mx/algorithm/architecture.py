@@ -71,7 +71,7 @@ def build_network(config: Config, observations: ObservationCodec, num_outputs: i
     if isinstance(block, networks.ActorCritic):
         block._gives_features = bool(config.gsde_interval)
         if config.value_bins:
-            block._gives_bins, block.value_head = True, _value_head(config)
+            block._widen_value_head(config.value_bins)
     if config.memory != "none" and not memory_layers(block):
         if not isinstance(block, networks.ActorCritic):
             raise InputError(
@@ -88,14 +88,8 @@ def build_critic(config: Config) -> Any:
         return None
     sizes = config.value_hidden_sizes or config.hidden_sizes or MLP_HIDDEN_SIZES
     critic = networks._trunk((), sizes, config.activation or "tanh", config.layer_norm)
-    critic.add(_value_head(config))
+    critic.add(networks._value_head(config.value_bins))
     return critic
-
-
-def _value_head(config: Config) -> Any:
-    """Logits begin near 0, as the policy's do."""
-    gain = 0.01 if config.value_bins else 1.0
-    return networks.nn.Dense(config.value_bins or 1, weight_initializer=networks._orthogonal(gain))
 
 
 def _memory(name: str, size: int) -> Memory:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ppo_mx.algorithm.action_distribution import ActionDistribution
+from ppo_mx.algorithm.action_distribution import ActionDistribution, log_softmax
 from ppo_mx.algorithm.value_bins import VALUE_LOG_PROBS, bin_values
 from ppo_mx.arrays import GLOBAL_STATE, OBSERVATIONS, STATES, Tensor, grouped
 from ppo_mx.distributions import Gsde
@@ -22,7 +22,7 @@ class BinnedValue(mx.gluon.HybridBlock):
         self.values = self.params.get_constant("values", bin_values(bins)[None])
 
     def hybrid_forward(self, F: Any, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs = F.log_softmax(logits.reshape((0, -1)), temperature=1.0)  # MXNet's own kernel
+        log_probs = log_softmax(F, logits.reshape((0, -1)))
         return F.sum(F.broadcast_mul(F.exp(log_probs), values), axis=1), log_probs
 
 

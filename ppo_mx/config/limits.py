@@ -17,6 +17,7 @@ LIMITS = {
     "residual_blocks": 256,
     **dict.fromkeys(("hidden_sizes", "value_hidden_sizes", "conv_filters", "conv_kernels", "conv_strides"), 65_536),
 }
+FEWEST_VALUE_BINS = 21
 # MXNet reads these as float32.
 SINGLE_PRECISION = (
     "epsilon",
@@ -35,6 +36,8 @@ def check_limits(settings: Mapping[str, Any]) -> None:
         value = settings[name] or 0
         if max(value if isinstance(value, tuple) else [value]) > limit:
             raise InputError(f"{name} cannot be {value}: the limit is {limit:,}.")
+    if 0 < (settings["value_bins"] or 0) < FEWEST_VALUE_BINS:
+        raise InputError(f"value_bins must be at least {FEWEST_VALUE_BINS}. Fewer are too wide to hold a value.")
     for name in SINGLE_PRECISION:
         if any(level and not SMALLEST <= level <= LARGEST for level in levels(settings[name])):
             raise InputError(f"{name} must be 0 or lie between {SMALLEST:g} and {LARGEST:g}, to fit in float32.")

@@ -337,7 +337,6 @@ def _refuse_conflicts(config: Config) -> None:
         "value_bins have a loss of their own, so they cannot go with value_loss huber or baseline fitted.": (
             config.value_bins and (config.value_loss == "huber" or config.baseline == "fitted")
         ),
-        "value_bins must be at least 21. Fewer are too wide to hold a value.": 0 < (config.value_bins or 0) < 21,
         "value_target returns means a value_lambda of 1. Set one of the two.": (
             config.value_target == "returns" and config.value_lambda not in (None, 1)
         ),

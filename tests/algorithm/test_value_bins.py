@@ -9,6 +9,7 @@ from ppo_mx import InputError, ppo_loss
 from ppo_mx.algorithm.value_bins import bin_values, target_histogram
 from ppo_mx.fields import Fields
 from ppo_mx.networks import MlpActorCritic
+from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.runtime.engine import mx
 from toy_envs import Toy
 
@@ -63,6 +64,18 @@ def test_the_learned_value_is_the_mean_return(train):
     run = train(env_factory=PaysThreeOnAverage, **settings, **BINNED)
     assert ppo_mx.load(run).value([Toy().reset(seed=0)[0]]) == pytest.approx([3], abs=0.3)
     assert column(run, "value_loss")[-1] < 2.2  # Two Gaussians of 0.75 bins have 1.9 nats, and 101 even bins 4.6.
+
+
+def frozen_value(num_outputs):
+    block = MlpActorCritic(num_outputs)
+    block.value_head.collect_params().setattr("lr_mult", 0)
+    return block
+
+
+def test_what_a_factory_sets_on_the_value_head_holds(train):
+    trained = RunFolder(train(network_factory=frozen_value, **BINNED)).read_policy()["weights"]
+    assert trained["network.value_head.bias"].tolist() == [0] * 101
+    assert trained["network.policy_head.bias"].any()
 
 
 class OneValue(mx.gluon.HybridBlock):

@@ -65,10 +65,12 @@ class ActorCritic(mx.gluon.HybridBlock):
         self.value_head = _value_head()
 
     def _widen_value_head(self, bins: int) -> None:
-        narrow = self.value_head.collect_params()
-        self.value_head, self._gives_bins = _value_head(bins), True
-        for new, old in zip(self.value_head.collect_params().values(), narrow.values(), strict=False):
-            new.lr_mult, new.wd_mult, new.grad_req = old.lr_mult, old.wd_mult, old.grad_req
+        """A head that is wide already is a factory's own, and stays."""
+        narrow, self._gives_bins = self.value_head, True
+        if narrow.weight.shape[0] == 1:
+            self.value_head = _value_head(bins)
+            for new, old in zip(self.value_head.params.values(), narrow.params.values(), strict=False):
+                new.lr_mult, new.wd_mult, new.grad_req = old.lr_mult, old.wd_mult, old.grad_req
 
     def trunk_features(self, F: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
         """What the two heads read of `observations`: each is (B, features). `F` is that of `hybrid_forward`."""

@@ -1,14 +1,15 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 
 import ppo_mx
-from helpers import column, tiny
+from helpers import column, new_agent, tiny
 from ppo_mx import InputError, ppo_loss
 from ppo_mx.algorithm.value_bins import bin_values, target_histogram
 from ppo_mx.fields import Fields
-from ppo_mx.networks import MlpActorCritic
+from ppo_mx.networks import MlpActorCritic, nn
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.runtime.engine import mx
 from toy_envs import Toy
@@ -78,6 +79,17 @@ def test_what_a_factory_sets_on_the_value_head_holds(train):
     assert trained["network.policy_head.bias"].any()
 
 
+def with_own_head(width):
+    block = MlpActorCritic(2)
+    block.value_head = nn.Dense(width, weight_initializer="ones")
+    return block
+
+
+def test_a_value_head_of_ones_own_is_kept():
+    weights = new_agent(tiny(network_factory=partial(with_own_head, 101), **BINNED)).model.state()
+    assert weights["network.value_head.weight"].tolist() == np.ones((101, 64)).tolist()
+
+
 class OneValue(mx.gluon.HybridBlock):
     def __init__(self):
         super().__init__()
@@ -91,6 +103,7 @@ class OneValue(mx.gluon.HybridBlock):
     ("settings", "message"),
     [
         ({"network_factory": OneValue}, r"logits of shape \(B, 101\)"),
+        ({"network_factory": partial(with_own_head, 7)}, r"logits of shape \(B, 101\)"),
         ({"scale_rewards": False}, "scale-rewards true"),
         ({"value_loss": "huber"}, "loss of their own"),
         ({"value_bins": 5}, "at least 21"),

@@ -194,6 +194,14 @@ def test_a_bfloat16_rollout_is_played_by_the_weights_that_are_updated(train_on):
 
 
 @needs_bfloat16
+def test_a_residual_sum_stays_in_bfloat16():
+    agent, _, batch = prepare("residual, bins")
+    graph, _ = open_runtime(agent.model, bfloat16=True)._optimized(agent.model.symbol, batch)
+    sums = [[source.op for source, _ in node.inputs] for node in graph.nodes() if node.op == "elemwise_add"]
+    assert sums == [["Activation", "Convolution"]]
+
+
+@needs_bfloat16
 def test_a_block_of_ones_own_gets_the_fast_path():
     agent, _, batch = prepare("own block")
     graph, tilings = open_runtime(agent.model, bfloat16=True)._optimized(agent.model.symbol, batch)

@@ -76,7 +76,7 @@ def spell_out_layer_norms(graph: Graph) -> None:
         if node.op != "LayerNorm" or node.attrs.get("axis", "-1") != "-1" or "output_mean_var" in node.attrs:
             continue
         source, gamma, beta = node.inputs
-        layer = source[0]
+        layer = source[0].inputs[0][0] if source[0].op == "amp_cast" else source[0]
         if layer.op == "FullyConnected" and layer.attrs.get("flatten", "True") == "True":
             width = int(layer.attrs["num_hidden"])
             sums = apply("dot", source, apply("_ones", shape=(width, 1)))
@@ -204,8 +204,10 @@ def use_bfloat16(graph: Graph, narrow_inputs: Collection[str]) -> None:
 
     for node in nodes:
         is_relu = node.op == "Activation" and node.attrs["act_type"] == "relu"
+        is_skip_sum = node.op == "elemwise_add" and node in feeding_a_layer
+        follows_inputs = (is_relu or is_skip_sum) and all(source in narrow for source, _ in node.inputs)
         is_inner_layer = node.op in LAYERS and node.op != "RNN" and node in feeding_a_layer
-        if (is_relu and node.inputs[0][0] in narrow) or (is_inner_layer and KEEP_FLOAT32 not in node.attrs):
+        if follows_inputs or (is_inner_layer and KEEP_FLOAT32 not in node.attrs):
             narrow.add(node)
         node.inputs = [converted(edge, node in narrow) for edge in node.inputs]
     graph.outputs = [converted(edge, False) for edge in graph.outputs]

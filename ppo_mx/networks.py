@@ -65,9 +65,9 @@ class ActorCritic(mx.gluon.HybridBlock):
         self.value_head = _value_head()
 
     def _widen_value_head(self, bins: int) -> None:
-        """A head that is wide already is a factory's own, and stays."""
+        """A head that is so wide already is a factory's own, and stays."""
         narrow, self._gives_bins = self.value_head, True
-        if narrow.weight.shape[0] == 1:
+        if narrow.weight.shape[0] != bins:
             self.value_head = _value_head(bins)
             for new, old in zip(self.value_head.params.values(), narrow.params.values(), strict=False):
                 new.lr_mult, new.wd_mult, new.grad_req = old.lr_mult, old.wd_mult, old.grad_req

@@ -1,5 +1,4 @@
 import math
-from functools import partial
 
 import numpy as np
 import pytest
@@ -79,14 +78,14 @@ def test_what_a_factory_sets_on_the_value_head_holds(train):
     assert trained["network.policy_head.bias"].any()
 
 
-def with_own_head(width):
+def with_own_head():
     block = MlpActorCritic(2)
-    block.value_head = nn.Dense(width, weight_initializer="ones")
+    block.value_head = nn.Dense(101, weight_initializer="ones")
     return block
 
 
 def test_a_value_head_of_ones_own_is_kept():
-    weights = new_agent(tiny(network_factory=partial(with_own_head, 101), **BINNED)).model.state()
+    weights = new_agent(tiny(network_factory=with_own_head, **BINNED)).model.state()
     assert weights["network.value_head.weight"].tolist() == np.ones((101, 64)).tolist()
 
 
@@ -103,7 +102,6 @@ class OneValue(mx.gluon.HybridBlock):
     ("settings", "message"),
     [
         ({"network_factory": OneValue}, r"logits of shape \(B, 101\)"),
-        ({"network_factory": partial(with_own_head, 7)}, r"logits of shape \(B, 101\)"),
         ({"scale_rewards": False}, "scale-rewards true"),
         ({"value_loss": "huber"}, "loss of their own"),
         ({"value_bins": 5}, "at least 21"),

@@ -26,7 +26,7 @@ def ppo_loss(F: Any, data: LossData, config: Config) -> dict[str, Tensor]:
     if config.baseline == "fitted":  # The network's value is unused: the baseline's error is only reported.
         value_loss = value_error(F, data.old_values, data.value_targets, huber_delta)
     elif config.value_bins:
-        value_loss = -F.sum(target_histogram(F, data.value_targets, config.value_bins) * data.value_log_probs, axis=1)
+        value_loss = _binned_error(F, data, config.value_bins)
         if config.value_clip_range is not None:
             is_cut = is_past_clip_range(F, data.values, data.old_values, data.value_targets, data.value_clip_range)
             value_loss = F.where(is_cut, F.stop_gradient(value_loss), value_loss)
@@ -47,6 +47,21 @@ def ppo_loss(F: Any, data: LossData, config: Config) -> dict[str, Tensor]:
         "approx_kl": approximate_kl(F, log_ratios),
         "clip_fraction": F.abs(F.expm1(log_ratios)) > data.clip_range,
     }
+
+
+def auxiliary_loss(F: Any, data: LossData, config: Config) -> dict[str, Tensor]:
+    """The value's error without a clip, and a KL that holds the policy where it was when the phase began."""
+    if config.value_bins:
+        error = _binned_error(F, data, config.value_bins)
+    else:
+        huber_delta = config.huber_delta if config.value_loss == "huber" else None
+        error = value_error(F, data.values, data.value_targets, huber_delta)
+    loss = data.value_weight * error + config.clone_weight * data.kl
+    return {"loss": loss, "auxiliary_value_loss": error, "auxiliary_kl": data.kl}
+
+
+def _binned_error(F: Any, data: LossData, bins: int) -> Tensor:
+    return -F.sum(target_histogram(F, data.value_targets, bins) * data.value_log_probs, axis=1)
 
 
 def log_ratio(F: Any, log_probs: Tensor, old_log_probs: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 from ppo_mx import seeds
 from ppo_mx.algorithm.advantages import explained_variance
 from ppo_mx.algorithm.agent import Agent
+from ppo_mx.algorithm.auxiliary import AuxiliaryPhase
 from ppo_mx.algorithm.collector import Collector
 from ppo_mx.algorithm.fitting import Fitter
 from ppo_mx.algorithm.learner import Learner, ppo_update
@@ -38,6 +39,7 @@ class PPO:
         self.collector = Collector(agent, envs, runtime, is_stopping)
         self.targets = Targets(agent, ranks)
         self.fitter = Fitter(agent, runtime, ranks, is_stopping)
+        self.auxiliary = AuxiliaryPhase()
 
     def iterate(self, step: int) -> tuple[Transitions, dict[str, Any]]:
         config, began = self.config, perf_counter()
@@ -67,6 +69,8 @@ class PPO:
         batch = targets.make_batch(rollout, step)
         value_targets = batch.value_targets.copy()
         explained = explained_variance(batch.old_values, value_targets, ranks)
+        if self.config.auxiliary_interval:  # Ahead of an update function, which may change the batch.
+            self.auxiliary.keep(batch, agent.reward_scale)
 
         remake = partial(targets.make_batch, rollout, step, again=True)
         learner = Learner(agent, self.fitter, targets, self.collector.envs, ranks, step, remake)
@@ -75,6 +79,9 @@ class PPO:
                 self.config.update_function or ppo_update, {"config": self.config}, learner, batch
             )
             logged = checked_metrics(returned, self.config, "An update function")
+            if self.config.auxiliary_interval:
+                self.auxiliary.run_if_due(learner, agent.reward_scale)
+                logged.pop("gradient_steps", None)  # The fitter's count has the phase's too.
         metrics = self.fitter.metrics() | ranks.mean_by_name(logged) | {"explained_variance": explained}
         for name in hook_metrics.keys() & metrics.keys():
             raise ranks.shared(InputError(f"The rollout hook and the update both log {name!r}. Rename one."))

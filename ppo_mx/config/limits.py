@@ -26,6 +26,7 @@ SINGLE_PRECISION = (
     "adam_epsilon",
     "huber_delta",
     "value_weight",
+    "clone_weight",
     "entropy_weight",
 )
 SMALLEST, LARGEST = 1e-30, 1e30

@@ -159,6 +159,12 @@ class Config:
     """The most samples in a minibatch. The rollout is split evenly, so none is dropped."""
     num_minibatches: Count | None = None
     """Split each rollout into this many minibatches, in place of minibatch_size."""
+    auxiliary_interval: Count | None = None
+    """After this many rollouts, train the value on them all again while the policy is held (PPG's auxiliary phase)."""
+    auxiliary_epochs: Count = 1
+    """Passes over those rollouts."""
+    clone_weight: NonNegative = 1.0
+    """The weight of the KL that holds the policy in an auxiliary phase."""
     optimizer: Optimizer = "adam"
     """adam, rmsprop, sgd, soap, or a function or class that builds a Gluon optimiser."""
     learning_rate: Scheduled = 3e-4
@@ -352,8 +358,8 @@ def _refuse_conflicts(config: Config) -> None:
         "vector_env is for an env id. An env_factory can return a vector env itself.": (
             config.vector_env != "none" and config.env_factory is not None
         ),
-        "central_critic is a network, so it cannot go with baseline fitted.": (
-            config.central_critic and config.baseline == "fitted"
+        "central_critic and auxiliary_interval are for a network's value, so they cannot go with baseline fitted.": (
+            (config.central_critic or config.auxiliary_interval) and config.baseline == "fitted"
         ),
         "info_keys cannot be step, return or length, which episodes.csv has already.": (
             {"step", "return", "length"} & set(config.info_keys)

@@ -4,6 +4,7 @@ from time import perf_counter
 from typing import Any
 
 from ppo_mx import seeds, trees
+from ppo_mx.algorithm.auxiliary import merged_rollouts
 from ppo_mx.algorithm.ppo import OPEN_STEPS, PPO
 from ppo_mx.config import Config, references
 from ppo_mx.envs.interface import EnvPlan
@@ -59,6 +60,7 @@ class Trainer:
             "optimizers": ppo.fitter.state(),
             "last_metrics": ppo.targets.last_metrics,
             "user_states": [trees.copied(ppo.targets.user_state, "state")],
+            "auxiliary": ppo.auxiliary.rollouts,
             "envs": ppo.collector.state(),
         }
 
@@ -73,6 +75,7 @@ class Trainer:
         ppo.fitter.restore(state["optimizers"])
         ppo.targets.user_state = user_states[ppo.ranks.index % len(user_states)]
         ppo.targets.last_metrics = state["last_metrics"]
+        ppo.auxiliary.restore(state.get("auxiliary", []), ppo.ranks)
         return ppo.collector.restore(state["envs"])
 
 
@@ -81,6 +84,7 @@ def whole_state(parts: list[dict[str, Any]]) -> dict[str, Any]:
     first, *others = user_states = [part["user_states"][0] for part in parts]
     return parts[0] | {
         "envs": [env for part in parts for env in part["envs"]],
+        "auxiliary": merged_rollouts([part["auxiliary"] for part in parts]),
         "optimizers": merged([part["optimizers"] for part in parts]),
         "user_states": [first] if all(trees.same(first, other) for other in others) else user_states,
     }

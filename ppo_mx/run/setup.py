@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
-from ppo_mx import seeds
+from ppo_mx import seeds, trees
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.ppo import PPO
 from ppo_mx.config import Config
@@ -28,7 +28,6 @@ from ppo_mx.run.job import Job
 from ppo_mx.run.loop import Loop
 from ppo_mx.run.recorder import Recorder
 from ppo_mx.run.trainer import Trainer, plan_envs
-from ppo_mx.run_folder import archive
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.folder import CONFIG
 from ppo_mx.runtime import open_runtime
@@ -134,7 +133,7 @@ def _build_trainer(
         require_extra("tensorboard", "tensorboard")
     if config.eager and ranks.count > 1:
         raise InputError("eager runs in one process, and not under mpiexec.")
-    archive.to_bytes({"env_state": env.env_state})
+    trees.encode(env.env_state, "env_state")
     precision = resources.choose_precision(config, spaces.observations)
     threads = config.threads or resources.choose_threads(spaces.observations, machine.cores)
     plan = plan_envs(config, ranks, config.threads or thread_budget(machine.cores), spaces, is_new_run)

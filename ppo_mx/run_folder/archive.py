@@ -25,10 +25,17 @@ def check_format(version: Any, path: Path) -> None:
         raise InputError(f"{path} has format {version}, and this ppo_mx reads up to format {FORMAT}. Upgrade ppo_mx.")
 
 
-def to_bytes(tree: dict[str, Any]) -> bytes:
+def write(path: Path, tree: dict[str, Any]) -> None:
+    """Straight to the file, as its bytes would take twice a large buffer's memory."""
     outline, arrays = trees.encode({"format": FORMAT, **tree})
-    # One key, since safetensors writes several in a random order and equal runs should give equal files.
-    return safetensors.numpy.save(arrays, metadata={"ppo_mx": f"{trees.checksum(outline, arrays)} {outline}"})
+    path.touch()
+    usual_mode = path.stat().st_mode  # safetensors lets only the owner read.
+    try:
+        # One key, since safetensors writes several in a random order and equal runs should give equal files.
+        safetensors.numpy.save_file(arrays, path, {"ppo_mx": f"{trees.checksum(outline, arrays)} {outline}"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(usual_mode)
 
 
 def stated_checksum(path: Path) -> str | None:

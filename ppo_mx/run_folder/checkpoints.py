@@ -37,7 +37,7 @@ class Checkpoints:
             try:
                 self.partial.mkdir(parents=True)
                 for name, tree in files.items():
-                    (self.partial / name).write_bytes(archive.to_bytes(tree))
+                    archive.write(self.partial / name, tree)
                     sync(self.partial / name)
                 sync(self.partial)
                 self.partial.rename(self.path(step))

@@ -51,7 +51,7 @@ def test_an_exploding_loss_keeps_finite_weights(train, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(LocalEnvs, "step", 25), (ShardedOptimizer, "step", 6), (archive, "to_bytes", 4)],
+    [(LocalEnvs, "step", 25), (ShardedOptimizer, "step", 6), (archive, "write", 4)],
     ids=["rollout", "update", "save"],
 )
 def test_a_signal_leaves_a_checkpoint_as_good_as_any(cli, monkeypatch, tmp_path, number, owner, name, call):

@@ -85,14 +85,14 @@ def test_awkward_paths(cli, tmp_path, monkeypatch):
 
 def test_an_archive_keeps_arrays_of_any_order(tmp_path):
     array = np.arange(6.0).reshape(2, 3).T
-    (tmp_path / "file").write_bytes(archive.to_bytes({"nested": [{"array": array}, None]}))
+    archive.write(tmp_path / "file", {"nested": [{"array": array}, None]})
     first, second = archive.read(tmp_path / "file")["nested"]
     assert (first["array"].tolist(), second) == (array.tolist(), None)
 
 
 def test_an_archive_keeps_tuples_sets_and_any_keys(tmp_path):
     tree = {"counts": {(1, 2.5): 3, "$array": {4}}, "a/b": np.float32(1), "a": {"b": np.int8(2)}}
-    (tmp_path / "file").write_bytes(archive.to_bytes(tree))
+    archive.write(tmp_path / "file", tree)
     assert archive.read(tmp_path / "file") == tree | {"format": archive.FORMAT}
 
 
@@ -125,3 +125,9 @@ def test_a_video_that_does_not_fit_replaces_nothing(cli, train, tmp_path, monkey
     result = run_process("bash", "-c", 'ulimit -f 2; exec "$@"', "-", *PPO_MX, "record", train(), "--output=film.mp4")
     assert (result.returncode, (tmp_path / "film.mp4").read_text()) == (1, "the old film")
     assert "Traceback" not in result.stderr
+
+
+def test_an_archive_is_as_readable_as_any_file(tmp_path):
+    archive.write(tmp_path / "archive", {})
+    (tmp_path / "other").touch()
+    assert (tmp_path / "archive").stat().st_mode == (tmp_path / "other").stat().st_mode

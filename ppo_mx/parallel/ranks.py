@@ -112,8 +112,13 @@ class Ranks:
         return self._communicator.allgather(item) if self._communicator else [item]
 
     def gather_on_leader(self, item: T) -> list[T]:
-        """Every rank's item on the leader, and nothing on the others."""
-        return (self._communicator.gather(item) or []) if self._communicator else [item]
+        """Every rank's item on the leader, and nothing on the others. Frames are large, so only arrivals are copied."""
+        if not self._communicator:
+            return [item]
+        from mpi4py.util import pkl5
+
+        parts = pkl5.Intracomm(self._communicator).gather(None if self.is_leader else item)
+        return [item, *parts[1:]] if parts else []
 
     def scatter(self, items: list[T]) -> T:
         """This rank's item of the leader's list."""

@@ -49,7 +49,7 @@ class Fitter:
         self._step, self._rng, self._seedings = step, rng, 0
         self.scheduled = scheduled_values(self._config, step)
         self._histories: dict[Any, list[dict[str, float]]] = {}
-        self._gradient_steps = 0
+        self.gradient_steps = 0
         if self._network_draws:
             self._seed_mxnet()
 
@@ -120,7 +120,7 @@ class Fitter:
         if not self._agent.model.is_finite():
             raise Diverged("The weights became NaN or infinite. Try a lower learning_rate.")
         self._histories.setdefault((_code_of(function), *history[0]), []).extend(history)
-        self._gradient_steps += steps
+        self.gradient_steps += steps
         stopping = {} if config.target_kl is None else {"reached_target_kl": len(history) - steps}
         return _means(history) | {"gradient_steps": steps} | stopping
 
@@ -129,7 +129,7 @@ class Fitter:
         metrics: dict[str, float] = {}
         for history in self._histories.values():
             metrics |= {name: mean for name, mean in _means(history).items() if name not in metrics}
-        return metrics | {"gradient_steps": self._gradient_steps}
+        return metrics
 
     def _optimizer(self, kind: Any, weights: tuple[str, ...] | None) -> ShardedOptimizer:
         key = " ".join([references.display_name(kind)] * bool(kind) + sorted(weights or ()))

@@ -81,8 +81,8 @@ class PPO:
             logged = checked_metrics(returned, self.config, "An update function")
             if self.config.auxiliary_interval:
                 self.auxiliary.run_if_due(learner, agent.reward_scale)
-                logged.pop("gradient_steps", None)  # The fitter's count has the phase's too.
-        metrics = self.fitter.metrics() | ranks.mean_by_name(logged) | {"explained_variance": explained}
+        measured = {"gradient_steps": self.fitter.gradient_steps, "explained_variance": explained}
+        metrics = self.fitter.metrics() | ranks.mean_by_name(logged) | measured
         for name in hook_metrics.keys() & metrics.keys():
             raise ranks.shared(InputError(f"The rollout hook and the update both log {name!r}. Rename one."))
 

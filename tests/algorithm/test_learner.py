@@ -53,6 +53,14 @@ def test_rewards_and_values_share_their_units(train):
     assert column(run, "in_hook")[1:] == pytest.approx(column(run, "in_update")[1:], abs=1e-3)  # once a scale is known
 
 
+def test_the_steps_of_every_fit_are_counted_whichever_is_returned(train):
+    def update(learner, batch):
+        ppo_update(learner, batch)
+        return ppo_update(learner, batch)
+
+    assert column(train(update_function=update), "gradient_steps") == [8, 8]
+
+
 def test_it_clones_a_data_set_as_the_env_gives_it(train):
     def update(learner, batch):
         learner.fit(cloning, {"observations": [-1, 0, 1] * 8, "actions": [2, 1, 0] * 8}, 10, learning_rate=0.02)

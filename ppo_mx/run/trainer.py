@@ -75,7 +75,7 @@ class Trainer:
         ppo.fitter.restore(state["optimizers"])
         ppo.targets.user_state = user_states[ppo.ranks.index % len(user_states)]
         ppo.targets.last_metrics = state["last_metrics"]
-        ppo.auxiliary.restore(state.get("auxiliary", []), ppo.ranks)
+        ppo.auxiliary.restore(state["auxiliary"], ppo.ranks)
         return ppo.collector.restore(state["envs"])
 
 

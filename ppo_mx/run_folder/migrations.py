@@ -102,6 +102,7 @@ def _training_of_format_2(training: Tree) -> Tree:
     return training | {
         "optimizers": {"": optimizer | {"attributes": {"": optimizer.get("scalars", {})}}},
         "unsaved_state": [],
+        "auxiliary": [],
         "last_metrics": training["hook"]["metrics"],
         "user_states": [training["hook"]["state"]],
         "envs": [{"env_state": [], "attributes": {}, "next_attributes": {}} | env for env in training["envs"]],

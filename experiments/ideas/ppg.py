@@ -2,6 +2,7 @@
 
 The policy and the value have a trunk each. Every few iterations an auxiliary phase goes over all their samples again.
 It teaches the value targets to a head on the policy's trunk, while a KL term holds the policy where it is.
+For the same phase on one shared trunk, set `auxiliary_interval` and use no module.
 
 Unlike the paper, which takes one epoch in the policy phase on Procgen's large rollouts, this small task takes four.
 """
@@ -18,10 +19,6 @@ from ppo_mx.networks import MlpActorCritic, nn
 class PpgConfig(ppo_mx.Config):
     phase_iterations: int = 32
     """Iterations of PPO before each auxiliary phase."""
-    auxiliary_epochs: int = 6
-    """Passes over their samples."""
-    clone_weight: float = 1.0
-    """The weight of the KL that holds the policy."""
 
 
 class WithAuxiliaryValue(MlpActorCritic):
@@ -58,6 +55,7 @@ config = PpgConfig(**vars(discrete)).replace(
     total_steps=100_000,
     epsilon=0,
     epochs=4,
+    auxiliary_epochs=6,
     network_factory=WithAuxiliaryValue,
     update_function=update,
     label="PPG",

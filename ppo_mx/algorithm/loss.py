@@ -22,19 +22,17 @@ def ppo_loss(F: Any, data: LossData, config: Config) -> dict[str, Tensor]:
     policy_loss = clipped_surrogate_loss(F, log_ratios, data.advantages, data.clip_range)
     loss = policy_loss - data.entropy_weight * data.entropy
 
-    huber_delta = config.huber_delta if config.value_loss == "huber" else None
     if config.baseline == "fitted":  # The network's value is unused: the baseline's error is only reported.
-        value_loss = value_error(F, data.old_values, data.value_targets, huber_delta)
-    elif config.value_bins:
-        value_loss = _binned_error(F, data, config.value_bins)
-        if config.value_clip_range is not None:
-            is_cut = is_past_clip_range(F, data.values, data.old_values, data.value_targets, data.value_clip_range)
-            value_loss = F.where(is_cut, F.stop_gradient(value_loss), value_loss)
+        value_loss = value_error(F, data.old_values, data.value_targets, _huber_delta(config))
     elif config.value_clip_range is None:
-        value_loss = value_error(F, data.values, data.value_targets, huber_delta)
+        value_loss = _unclipped_error(F, data, config)
+    elif config.value_bins:
+        error = _unclipped_error(F, data, config)
+        is_cut = is_past_clip_range(F, data.values, data.old_values, data.value_targets, data.value_clip_range)
+        value_loss = F.where(is_cut, F.stop_gradient(error), error)
     else:
         value_loss = clipped_value_loss(
-            F, data.values, data.old_values, data.value_targets, data.value_clip_range, huber_delta
+            F, data.values, data.old_values, data.value_targets, data.value_clip_range, _huber_delta(config)
         )
     if config.baseline == "critic":
         loss = loss + data.value_weight * value_loss
@@ -51,17 +49,19 @@ def ppo_loss(F: Any, data: LossData, config: Config) -> dict[str, Tensor]:
 
 def auxiliary_loss(F: Any, data: LossData, config: Config) -> dict[str, Tensor]:
     """The value's error without a clip, and a KL that holds the policy where it was when the phase began."""
-    if config.value_bins:
-        error = _binned_error(F, data, config.value_bins)
-    else:
-        huber_delta = config.huber_delta if config.value_loss == "huber" else None
-        error = value_error(F, data.values, data.value_targets, huber_delta)
+    error = _unclipped_error(F, data, config)
     loss = data.value_weight * error + config.clone_weight * data.kl
     return {"loss": loss, "auxiliary_value_loss": error, "auxiliary_kl": data.kl}
 
 
-def _binned_error(F: Any, data: LossData, bins: int) -> Tensor:
-    return -F.sum(target_histogram(F, data.value_targets, bins) * data.value_log_probs, axis=1)
+def _unclipped_error(F: Any, data: LossData, config: Config) -> Tensor:
+    if config.value_bins:
+        return -F.sum(target_histogram(F, data.value_targets, config.value_bins) * data.value_log_probs, axis=1)
+    return value_error(F, data.values, data.value_targets, _huber_delta(config))
+
+
+def _huber_delta(config: Config) -> float | None:
+    return config.huber_delta if config.value_loss == "huber" else None
 
 
 def log_ratio(F: Any, log_probs: Tensor, old_log_probs: Tensor) -> Tensor:

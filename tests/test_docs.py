@@ -139,6 +139,6 @@ def test_the_tutorial():
 def test_the_atari_tables_come_from_the_report(cli, monkeypatch):
     monkeypatch.chdir(ROOT)
     tables = re.findall(r"```sh\nppo-mx (report .*)\n```\n\n((?:\|.*\n)+)", page("results.md"))
-    assert len(tables) == page("results.md").count("| method | env |") > 0
+    assert len(tables) == 6
     for command, table in tables:
         assert cli(*command.split()).out == table

@@ -1,6 +1,7 @@
 """Progress on stderr: a bar on a terminal, and plain lines anywhere else."""
 
 import sys
+from collections import deque
 from datetime import timedelta
 from time import monotonic
 
@@ -11,13 +12,14 @@ from ppo_mx.messages import say
 from ppo_mx.run_folder.tables import Row
 
 EVALUATION_NOTE_SECONDS = 60
+AVERAGED_ITERATIONS = 64
 
 
 class ProgressReport:
     def __init__(self, first_step: int, total_steps: int, quiet: bool) -> None:
         self._total_steps = total_steps
         self._quiet = quiet
-        self._speed = 0.0
+        self._step_seconds: deque[float] = deque(maxlen=AVERAGED_ITERATIONS)
         self._bar = Progress(
             BarColumn(bar_width=20),
             TextColumn("{task.description}", markup=False),
@@ -35,12 +37,13 @@ class ProgressReport:
             say(message)
 
     def show(self, metrics: Row, logged: bool) -> None:
-        step, speed = int(metrics["step"] or 0), metrics["steps_per_second"] or 1.0
-        self._speed = 0.9 * self._speed + 0.1 * speed if self._speed else speed
+        # A mean of speeds would all but ignore a rare slow iteration, such as one with an auxiliary phase.
+        self._step_seconds.append(1 / (metrics["steps_per_second"] or 1.0))
+        step, speed = int(metrics["step"] or 0), len(self._step_seconds) / sum(self._step_seconds)
         steps_left = max(self._total_steps - step, 0)
-        left = timedelta(seconds=round(steps_left / self._speed)) if steps_left < self._speed * 1e9 else "decades"
+        left = timedelta(seconds=round(steps_left / speed)) if steps_left < speed * 1e9 else "decades"
         score = "-" if metrics["return_mean"] is None else f"{metrics['return_mean']:.1f}"
-        line = f"step {step:,}/{self._total_steps:,}  return {score}  {self._speed:,.0f} steps/s  {left} left"
+        line = f"step {step:,}/{self._total_steps:,}  return {score}  {speed:,.0f} steps/s  {left} left"
         if self._on_terminal:
             self._bar.update(self._task, completed=step, description=line)
         elif logged:

@@ -121,10 +121,10 @@ class Peer:
     threads: int
     vector_env: str
 
-    def measure(self, work: Work, steps: int) -> Measurement:
+    def measure(self, work: Work) -> Measurement:
         """The first iteration, in which SBX compiles, counts as start-up."""
         settings = json.dumps(
-            Experiment(parse_settings(preset_config(work.preset), work.flags).replace(total_steps=steps)).to_data()
+            Experiment(parse_settings(preset_config(work.preset), work.flags).replace(total_steps=work.steps)).to_data()
         )
         script = Path(__file__).with_name("peer_rltools.py" if self.agent == RLTOOLS else "peer.py")
         began, peak, output = watch(
@@ -143,18 +143,11 @@ def install_peer(folder: Path) -> Path:
     return python
 
 
-def peer_choices(python: Path, agent: str, work: Work) -> list[Peer]:
-    """Each thread count, with the vector env that wins a short trial. On a noisy machine that trial can mislead."""
-
-    def trial(peer: Peer) -> float:
-        return peer.measure(work, work.steps * 3 // 8).steps_per_second
-
+def peer_choices(python: Path, agent: str) -> list[Peer]:
+    """All are timed in every round. On a noisy machine a short trial can pick a slow one, which would flatter us."""
     kinds = ["EnvPool"] if agent == SB3_ON_ENVPOOL else ["DummyVecEnv", "SubprocVecEnv"][: 1 + (core_count() > 1)]
-    choices = [
-        [Peer(python, agent, threads, kind) for kind in kinds]
-        for threads in sorted({1, max(core_count() // 2, 1), core_count()})
-    ]
-    return [max(peers, key=trial) if len(peers) > 1 else peers[0] for peers in choices]
+    thread_counts = sorted({1, max(core_count() // 2, 1), core_count()})
+    return [Peer(python, agent, threads, kind) for threads in thread_counts for kind in kinds]
 
 
 def median_speed(runs: list[Measurement]) -> float:
@@ -180,7 +173,7 @@ def describe(name: str, runs: list[Measurement], by_peer: list[list[Measurement]
 def main(
     rounds: int = 3, only: tuple[str, ...] = (), limits: bool = False, peer_venv: Path = Path(".venv-peer")
 ) -> None:
-    """Print medians over the rounds. Each ratio is taken within its round, over the peer's fastest thread count.
+    """Print medians over the rounds. Each ratio is taken within its round, over the peer's fastest choice.
 
     --only names presets, and --limits also times the envs alone and a large matrix product.
     """
@@ -190,13 +183,13 @@ def main(
     for work in (work for work in WORKS if work.preset in only or not only):
         os.sched_setaffinity(0, cores[: work.cores])
         peer_runs: dict[Peer, list[Measurement]] = {
-            peer: [] for agent in work.peers for peer in peer_choices(python, agent, work)
+            peer: [] for agent in work.peers for peer in peer_choices(python, agent)
         }
         our_runs: dict[str, list[Measurement]] = {variant.name: [] for variant in work.variants}
         for number in range(rounds):
             say(f"{work.preset}: round {number + 1} of {rounds}")
             for peer, runs in peer_runs.items():
-                runs.append(peer.measure(work, work.steps))
+                runs.append(peer.measure(work))
             for variant in work.variants:
                 steps = work.steps * variant.length
                 our_runs[variant.name].append(measure(variant.preset or work.preset, steps, work.flags + variant.flags))

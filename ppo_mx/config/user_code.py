@@ -114,13 +114,18 @@ class UserCode:
             path for path in paths if not opened.get(path) and data_files.is_data(path) and not is_installed(path)
         )
 
+    def _bare_folders(self) -> set[str]:
+        """The packages that had no __init__.py."""
+        parents = {name[:end] for name in self.files for end, letter in enumerate(name) if letter == "."}
+        return parents - self.files.keys()
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         """Python's import system calls this while the code is in use."""
         package = getattr(sys.modules.get(name.partition(".")[0]), "__file__", None)
         if name not in self.files and not (package and is_installed(package)):
             found = PathFinder.find_spec(name, path)
-            if found is None and any(other.startswith(f"{name}.") for other in self.files):
-                return ModuleSpec(name, None, is_package=True)  # a folder that had no __init__.py
+            if name in self._bare_folders() and not (found and found.submodule_search_locations):
+                return ModuleSpec(name, None, is_package=True)
             if found and found.origin and _is_users(found.origin) and not self.is_saved:
                 self.files[name] = SourceFile(found.origin, Path(found.origin).read_bytes())
         if name not in self.files:
@@ -137,6 +142,9 @@ class UserCode:
             return
         loaded = {name: sys.modules[name] for name in self.files if name in sys.modules}
         differs = any(_loaded_source(module) != self.files[name].source for name, module in loaded.items())
+        for name in self._bare_folders() & sys.modules.keys():
+            if not hasattr(sys.modules[name], "__path__"):  # a file with the folder's name
+                loaded[name], differs = sys.modules[name], True
         if self.is_saved and not differs:
             differs = any(values != self.values.get(name, {}) for name, values in self._loaded_values().items())
         is_a_visit = self.is_saved and (differs or bool(self.changed_paths()))

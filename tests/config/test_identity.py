@@ -1,5 +1,6 @@
 """A run knows its code, and a stored policy is data."""
 
+import importlib
 import json
 import shutil
 import sys
@@ -100,6 +101,20 @@ def test_one_flag_takes_a_fix():
     assert (json.loads(scored.stdout)["mean_return"], "add --current-code" in scored.stderr) == (4, True)
     assert ppo_mx.evaluate("run", code="current")["mean_return"] == 8
     assert len(list(Path("run/modules").glob("earlier-*/paid.env.py"))) == 1
+
+
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_a_file_with_the_name_of_a_folder_of_the_run_does_not_hide_it(cli, monkeypatch, is_imported):
+    write_env(1)
+    cli("train", "idea.py", "--run-dir=run")
+    shutil.rmtree("paid")
+    Path("paid.py").write_text("")
+    for name in ("idea", "paid", "paid.env"):
+        monkeypatch.delitem(sys.modules, name)
+    importlib.invalidate_caches()
+    namesake = is_imported and importlib.import_module("paid")
+    assert ppo_mx.evaluate("run")["mean_return"] == 4
+    assert not is_imported or sys.modules["paid"] is namesake
 
 
 def test_a_run_is_the_start_of_a_new_one(cli):

@@ -23,7 +23,7 @@ def describe(preset: str) -> list[list[str]]:
         say(f"{preset}, {name}")
         run = measure(preset, total_steps, flags)
         figures = f"{1e6 / run.steps_per_second:,.0f}", f"{run.peak_megabytes:,.0f}", f"{run.phase_shares['rest']:.1%}"
-        rows.append([f"`{preset}`, {name}", f"{total_steps:,}", *figures])
+        rows.append([f"{preset}, {name}", f"{total_steps:,}", *figures])
     return rows
 
 

@@ -34,16 +34,24 @@ def preset_config(name: str) -> Config:
     return importlib.import_module(f"experiments.hyperparams.{name.replace('-', '_')}").config._settled()
 
 
+def resident_bytes(process: psutil.Process) -> int:
+    """Of a process and its children, with the libraries that they share counted once.
+
+    The proportional set size would charge a part of those to any other process that has loaded them, such as this one.
+    """
+    family = [member.memory_info() for member in (process, *process.children(recursive=True))]
+    return sum(member.rss - member.shared for member in family) + max(member.shared for member in family)
+
+
 def watch(command: Sequence[str], environment: Mapping[str, str]) -> tuple[float, float, str]:
-    """Run a command. Return when it began, the peak proportional set size of its processes in MB, and its stdout."""
+    """Run a command. Return when it began, its peak memory in MB, and its stdout."""
     began, peak = time.time(), 0
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = psutil.Popen(command, env={**os.environ, **environment}, stdout=output, stderr=errors)
         while process.poll() is None:
             with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_full_info().pss for member in family))
-            time.sleep(0.5)  # Reading that size takes milliseconds from a core.
+                peak = max(peak, resident_bytes(process))
+            time.sleep(0.5)
         if process.returncode:
             errors.seek(0)
             sys.stderr.write(errors.read())

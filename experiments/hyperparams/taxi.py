@@ -12,6 +12,7 @@ config = discrete.replace(
     epochs=4,
     minibatch_size=256,
     learning_rate=Schedule(3e-3, 0.0),
+    entropy_weight=Schedule(0.1, 0.0),  # A policy that settles early never learns the way from some starts.
     gamma=0.95,
     gae_lambda=0.9,
     eval_episodes=100,

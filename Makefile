@@ -14,7 +14,7 @@ atari: .venv/.mpi
 	$(BIN)/ppo-mx train atari-fast --env '$(GAME)' $(FLAGS)
 
 test: .venv/.dev
-	$(BIN)/python -m compileall -q ppo_mx atari experiments
+	$(BIN)/python -m compileall -q ppo_mx atari experiments tests/support
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(FLAGS)
 
 quick: .venv/.dev
@@ -28,12 +28,14 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/.plain: setup.py
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; (3, 10) <= sys.version_info < (3, 13) or sys.exit("ppo_mx needs Python 3.10 to 3.12, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
+
+.venv/.plain: setup.py | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.mpi .venv/.dev: .venv/.%: .venv/.plain
+.venv/.mpi .venv/.dev: .venv/.%: setup.py | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

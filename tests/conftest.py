@@ -7,7 +7,7 @@ import pytest
 # Tests run side by side, and threads that wait for each other would spin on shared cores.
 os.environ["OMP_NUM_THREADS"] = os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "two_workers")
 
 import ppo_mx  # noqa: E402
 from command import main  # noqa: E402

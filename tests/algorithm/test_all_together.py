@@ -8,6 +8,7 @@ import pytest
 import ppo_mx
 from helpers import assert_same_run, stop_at, tiny, toy, weights
 from toy_envs import Everything
+from two_workers import calm_and_resumed
 
 SETTINGS = {
     "env": toy("Everything"),
@@ -66,9 +67,8 @@ def test_a_policy_that_had_masks_asks_for_them(trained):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", [{}, {"workers": 2}, {"env_workers": 2}], ids=str)
-def test_it_resumes_exactly(train, where):
-    halfway = ppo_mx.resume(train(total_steps=64, **SETTINGS, **where), total_steps=128)
-    assert_same_run(halfway, train("calm", **SETTINGS, **where))
+def test_it_resumes_exactly(where):
+    assert_same_run(*calm_and_resumed(64, **SETTINGS, **where))
 
 
 def test_eager_agrees(train):

@@ -16,7 +16,8 @@ from ppo_mx.algorithm.minibatches import find_sequences
 from ppo_mx.arrays import Parts
 from ppo_mx.networks import MlpActorCritic
 from ppo_mx.run_folder.folder import RunFolder
-from toy_envs import Counter
+from toy_envs import Dial
+from two_workers import calm_and_resumed
 
 
 def value_loss(F, data, config):
@@ -190,21 +191,6 @@ def test_randomness_resumes(train):
     assert_same_run(ppo_mx.resume(train(callbacks=stop_at(64), **settings)), train("calm", **settings))
 
 
-class Dial(Counter):
-    """It pays the dial's setting at the episode's start."""
-
-    dial = 1
-
-    def reset(self, **options):
-        self.paid = self.dial
-        return super().reset(**options)
-
-    def step(self, action):
-        observation, _, *flags, _ = super().step(action)
-        assert self.dial == self.paid
-        return observation, self.paid, *flags, {"pair": [self.time, 7], **({"last": 1} if flags[0] else {})}
-
-
 def dials(num_envs):
     return gym.vector.SyncVectorEnv([Dial] * num_envs, autoreset_mode="SameStep") if num_envs else Dial()
 
@@ -221,12 +207,10 @@ PLACES = [{"env_factory": Dial}, {"env_factory": Dial, "env_workers": 2}, {"env_
 @pytest.mark.parametrize(
     "settings", [*PLACES, {"env_factory": dials}], ids=["local", "env workers", "workers", "vector"]
 )
-def test_an_attribute_reaches_every_env_from_its_next_episode_on(train, settings):
-    settings = settings | {"update_function": turning, "horizon": 6}
-    calm = train("calm", total_steps=36, **settings)
+def test_an_attribute_reaches_every_env_from_its_next_episode_on(settings):
+    calm, resumed = calm_and_resumed(12, update_function=turning, horizon=6, total_steps=36, **settings)
     assert column(calm, "return", "episodes") == [4, 4, 4, 4, 40, 40, 40, 40]
     assert ppo_mx.evaluate(calm)["mean_return"] == 4
-    resumed = ppo_mx.resume(train(total_steps=12, **settings), total_steps=36)
     if settings["env_factory"] is Dial:
         assert_same_run(resumed, calm)
     assert column(resumed, "return", "episodes")[2:4] == ([4, 4] if settings["env_factory"] is Dial else [40, 40])
@@ -265,13 +249,13 @@ def keeping(learner, batch):
 
 
 @pytest.mark.slow
-def test_each_worker_keeps_its_own_buffer_and_sees_the_hooks_state(train):
+def test_each_worker_keeps_its_own_buffer_and_sees_the_hooks_state():
     settings = {"rollout_hook": storing, "update_function": keeping, "workers": 2, "num_envs": 3}
-    run = train(total_steps=96, **settings)
+    calm, resumed = calm_and_resumed(96, total_steps=192, **settings)
+    assert_same_run(resumed, calm)
+    assert [column(resumed, name)[-1] for name in ("from_hook", "samples", "own")] == [4, 24, 24]
     with pytest.raises(InputError, match="Resume with --workers 2"):
-        ppo_mx.resume(run, total_steps=192, workers=1)
-    assert_same_run(ppo_mx.resume(run, total_steps=192), train("calm", total_steps=192, **settings))
-    assert [column(run, name)[-1] for name in ("from_hook", "samples", "own")] == [4, 24, 24]
+        ppo_mx.resume(resumed, total_steps=288, workers=1)
 
 
 def setting_own_weights(learner, batch):

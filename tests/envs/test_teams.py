@@ -6,6 +6,7 @@ from gymnasium import spaces
 import ppo_mx
 from helpers import assert_same_run, column, stop_at
 from toy_teams import Relay, RelayWithState
+from two_workers import calm_and_resumed
 
 RELAY = {"env_factory": Relay, "action_masks": True, "memory": "gru", "memory_size": 16}
 
@@ -53,10 +54,9 @@ def test_agents_learn_with_memory_and_masks_and_are_filmed_and_exported(cli, tra
 
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"workers": 2}, {"env_workers": 2, "paths": 5}], ids=str)
-def test_a_resume_is_exact(train, settings):
+def test_a_resume_is_exact(settings):
     settings = RELAY | settings | {"central_critic": True, "normalize_observations": True, "scale_rewards": True}
-    settings |= {"num_envs": 3, "horizon": 7}
-    assert_same_run(train("calm", **settings), ppo_mx.resume(train(**settings, total_steps=40), total_steps=128))
+    assert_same_run(*calm_and_resumed(40, num_envs=3, horizon=7, **settings))
 
 
 def test_a_real_env(cli, train):

@@ -11,28 +11,7 @@ from frozen_presets.cartpole import config as cartpole
 from helpers import TINY_FLAGS, assert_same_run, collect, collecting, column, stop_at, tiny
 from ppo_mx import extras
 from ppo_mx.run_folder.folder import RunFolder
-from toy_envs import Counter, Endless
-
-
-class Timed(Endless):
-    """A time limit cuts it after three steps. Only the action time % 2 is legal, and in the end none is."""
-
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
-    render_mode = "rgb_array"
-
-    def step(self, action):
-        assert self.action_masks()[action]
-        return *super().step(action)[:3], self.time == 3, {"time": self.time}
-
-    def action_masks(self):
-        return np.array([self.time in (0, 2), self.time == 1])
-
-    def render(self):
-        return np.zeros((16, 16, 3), np.uint8)
-
-
-def vector_of_timed(num_envs, mode):
-    return SyncVectorEnv([Timed] * num_envs, autoreset_mode=mode)
+from toy_envs import Counter, vector_of_timed
 
 
 def timed(mode, **settings):

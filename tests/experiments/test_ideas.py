@@ -5,7 +5,6 @@ import inspect
 import itertools
 import math
 import pkgutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +14,12 @@ import ppo_mx
 from experiments import ideas
 from experiments.ideas import adaptive_kl, drac, dual_clip, rnd
 from experiments.small_envs import Corridor
-from helpers import ROOT, TINY, TINY_FLAGS, assert_same_run, column, needs_bfloat16, run_process, stop_at, toy, weights
+from helpers import ROOT, TINY, TINY_FLAGS, assert_same_run, column, needs_bfloat16, stop_at, toy, weights
 from ppo_mx.algorithm.ppo import OPEN_STEPS
 from ppo_mx.fields import Fields
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.runtime.engine import mx
+from two_workers import call_on_two_workers
 
 IDEAS = [module.name for module in pkgutil.iter_modules(ideas.__path__)]
 OF_THE_IDEA = ("env", "env_factory", "network_factory", "distribution", "step_info_keys", *OPEN_STEPS)
@@ -43,11 +43,8 @@ def idea(name, **settings):
 
 @pytest.fixture(scope="module")
 def on_two_workers(tmp_path_factory):
-    """One job trains them all, since starting it takes longer than they do."""
-    folder, launcher = tmp_path_factory.mktemp("ideas"), Path(sys.executable).with_name("mpiexec.gforker")
-    program = f"import {__name__}; {__name__}.train_and_resume_all()"
-    result = run_process(launcher, "-n", 2, sys.executable, "-c", program, cwd=folder)
-    assert result.returncode == 0, result.stderr
+    folder = tmp_path_factory.mktemp("ideas")
+    call_on_two_workers(train_and_resume_all, cwd=folder)
     return folder
 
 

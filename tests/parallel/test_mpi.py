@@ -22,8 +22,8 @@ from helpers import (
     wait_until,
 )
 from ppo_mx.parallel import hardware
+from two_workers import ON_TWO_WORKERS
 
-GFORKER = Path(sys.executable).with_name("mpiexec.gforker")
 MODULE = (
     "import ppo_mx\nconfig = ppo_mx.Config(gamma={}, num_envs=2, horizon=32, total_steps=128, checkpoint_interval=1)"
 )
@@ -32,7 +32,7 @@ MODULE = (
 @pytest.mark.slow
 def test_two_ranks_match_one_process_and_each_other():
     script = ROOT / "tests/support/on_two_ranks.py"
-    result = run_process(GFORKER, "-n", 2, sys.executable, "-m", "mpi4py", script)
+    result = run_process(*ON_TWO_WORKERS, sys.executable, "-m", "mpi4py", script)
     assert result.returncode == 0, result.stderr
     assert 300 < saved_steps("run")[-1] == sum(column("run", "length", "episodes")) < 1000
 
@@ -104,7 +104,7 @@ def test_ranks_that_see_different_files_stop(cli, command, spoil, message):
     shutil.copytree("own", "other")
     spoil()
     script = f'cd $([ "$PMI_RANK" = 0 ] && echo own || echo other) && exec {shlex.join(PPO_MX)} {command}'
-    result = run_process(GFORKER, "-n", 2, "sh", "-c", script)
+    result = run_process(*ON_TWO_WORKERS, "sh", "-c", script)
     assert (result.returncode, result.stderr.count(message)) == (2, 1)
 
 

@@ -7,6 +7,7 @@ from ppo_mx.networks import MlpActorCritic
 from ppo_mx.runtime import soap
 from ppo_mx.runtime.engine import mx
 from ppo_mx.runtime.optimizers import ShardedOptimizer
+from two_workers import calm_and_resumed
 
 
 def with_multipliers(num_outputs):
@@ -100,9 +101,8 @@ class Remembering(mx.optimizer.SGD):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
-def test_all_that_an_optimiser_remembers_is_saved(train, workers):
-    run = train(optimizer=Remembering, total_steps=64, workers=workers)
-    assert_same_run(ppo_mx.resume(run, total_steps=128), train("calm", optimizer=Remembering, workers=workers))
+def test_all_that_an_optimiser_remembers_is_saved(workers):
+    assert_same_run(*calm_and_resumed(64, optimizer=Remembering, workers=workers))
 
 
 def test_an_optimiser_that_cannot_be_saved_is_refused(train):

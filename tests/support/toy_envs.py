@@ -211,6 +211,42 @@ class Everything(Toy):
         return np.full((16, 16, 3), 60 * self.time, np.uint8)
 
 
+class Dial(Counter):
+    """It pays the dial's setting at the episode's start."""
+
+    dial = 1
+
+    def reset(self, **options):
+        self.paid = self.dial
+        return super().reset(**options)
+
+    def step(self, action):
+        observation, _, *flags, _ = super().step(action)
+        assert self.dial == self.paid
+        return observation, self.paid, *flags, {"pair": [self.time, 7], **({"last": 1} if flags[0] else {})}
+
+
+class Timed(Endless):
+    """A time limit cuts it after three steps. Only the action time % 2 is legal, and in the end none is."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    render_mode = "rgb_array"
+
+    def step(self, action):
+        assert self.action_masks()[action]
+        return *super().step(action)[:3], self.time == 3, {"time": self.time}
+
+    def action_masks(self):
+        return np.array([self.time in (0, 2), self.time == 1])
+
+    def render(self):
+        return np.zeros((16, 16, 3), np.uint8)
+
+
+def vector_of_timed(num_envs, mode):
+    return gym.vector.SyncVectorEnv([Timed] * num_envs, autoreset_mode=mode)
+
+
 class CountBonus(gym.Wrapper):
     """It remembers across episodes."""
 

@@ -128,7 +128,8 @@ class Peer:
         )
         script = Path(__file__).with_name("peer_rltools.py" if self.agent == RLTOOLS else "peer.py")
         began, peak, output = watch(
-            [str(self.python), str(script), settings, self.agent.split()[0], str(self.threads), self.vector_env], {}
+            [str(self.python), str(script), settings, self.agent.split()[0], str(self.threads), self.vector_env],
+            {"GOMP_SPINCOUNT": "300000"},  # OpenMP's own default, which importing ppo_mx has lowered
         )
         _, (warm_step, warm_time), *_, (last_step, last_time) = json.loads(output.splitlines()[-1])
         return Measurement((last_step - warm_step) / (last_time - warm_time), peak, warm_time - began)

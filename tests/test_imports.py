@@ -79,3 +79,10 @@ def test_the_parts_of_mxnet_that_a_run_does_not_use_load_on_demand():
         "from mxnet.test_utils import same; print(same is mx.test_utils.same, mx.contrib.quant.quantize_net.__name__)"
     )
     assert run_process(sys.executable, "-c", program).stdout == "set()\nTrue quantize_net\n"
+
+
+@pytest.mark.slow
+def test_openmp_is_loaded_with_a_short_spin(monkeypatch):
+    monkeypatch.delenv("GOMP_SPINCOUNT")
+    monkeypatch.setenv("OMP_DISPLAY_ENV", "verbose")
+    assert "GOMP_SPINCOUNT = '1000'" in run_process(sys.executable, "-c", "import ppo_mx.runtime.engine").stderr

@@ -95,6 +95,8 @@ def prepare_mxnet_import() -> None:
     os.environ.setdefault("MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN", "1000")
     # MXNet would otherwise cap itself at half of the cores.
     os.environ.setdefault("MXNET_OMP_MAX_THREADS", str(core_count()))
+    # An idle thread would spin 300,000 times, and starve another run on the same cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     os.environ.setdefault("MXNET_SUBGRAPH_VERBOSE", "0")  # It would print a line for every graph.
     # cuDNN would otherwise pick its algorithms by timing them, and a resume would round differently.
     os.environ.setdefault("MXNET_CUDNN_AUTOTUNE_DEFAULT", "0")

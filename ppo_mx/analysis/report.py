@@ -271,6 +271,7 @@ def _atari_medians(means: dict[str, float], tasks: Tasks, scale: str) -> Iterato
         return
     if means.keys() >= ATARI_5.keys():
         yield "Atari-5, percent", statistics.predicted_median(means, ATARI_5)
+    if means.keys() >= ATARI_5.keys() - {STALLING_GAME}:
         stalled = [
             game
             for game in ATARI_5

@@ -72,6 +72,14 @@ def test_the_skill_counts_stalling_as_random_play(cli, capped, stalled):
     assert skill == pytest.approx(70.7 if capped == 50 else 71.7 / 65.05**0.080485 - 1, abs=0.1)
 
 
+def test_the_skill_needs_no_run_of_double_dunk(cli):
+    for game, score in {"BattleZone": 58_400, "NameThisGame": 5979.1, "Phoenix": 18_388.8, "Qbert": 8677.5}.items():
+        write_run(game, score, env=game)
+    found = numbers(cli)
+    assert found["Skill: Atari-5 with DoubleDunk as random play", "", "ppo"] == pytest.approx(70.7, abs=0.1)
+    assert ("Atari-5, percent", "", "ppo") not in found
+
+
 def test_atari_3_val_of_a_human(cli):
     for game in statistics.ATARI_3_VAL:
         write_run(game, reference_scores()[game][1], env=game)

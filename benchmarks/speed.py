@@ -60,7 +60,7 @@ WORKS = (
             *[Variant("float32", ("--precision=float32",))] * hardware()["bfloat16"],
             Variant("one process", ("--workers=1",)),
             Variant("the breakout preset, which does less work a step", preset="breakout", length=2),
-            Variant("the atari-fast preset", preset="atari-fast", length=2),
+            Variant("the atari-fast preset", preset="atari-fast", length=4),
         ),
     ),
     Work(

@@ -1,5 +1,6 @@
 """The docs match the product, and their examples run."""
 
+import csv
 import inspect
 import pkgutil
 import re
@@ -139,6 +140,23 @@ def test_the_tutorial():
 def test_the_atari_tables_come_from_the_report(cli, monkeypatch):
     monkeypatch.chdir(ROOT)
     tables = re.findall(r"```sh\nppo-mx (report .*)\n```\n\n((?:\|.*\n)+)", page("results.md"))
-    assert len(tables) == 6
+    assert len(tables) == 2
     for command, table in tables:
         assert cli(*command.split()).out == table
+
+
+@pytest.mark.parametrize(("agent", "scores"), [("`atari-fast`", "score"), ("`atari-fast`, sampled", "score-sampled")])
+def test_our_rows_beside_dopamines_come_from_the_report(cli, monkeypatch, agent, scores):
+    monkeypatch.chdir(ROOT)
+    runs = ("experiments/pretrained/breakout-sticky", "benchmarks/atari-fast")
+    report = csv.DictReader(cli("report", *runs, f"--scores={scores}.json", "--format=csv").out.splitlines())
+    reported = {row["env"] or row["measure"].partition(":")[0]: float(row["value"]) for row in report}
+    names, cells = (
+        re.search(rf"\| {start} \| (.*) \|", page("results.md"))[1].split(" | ")
+        for start in (r"Agent \| Steps", rf"{agent} \| 6M")
+    )
+    for name, cell in zip(names, cells, strict=True):
+        decimals = len(cell.partition(".")[2])
+        assert cell.replace("\N{MINUS SIGN}", "-") == (
+            f"{reported[name]:,.{decimals}f}" if name in reported else "not run"
+        )

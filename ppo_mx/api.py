@@ -57,7 +57,7 @@ def train_experiment(
         experiment, config = experiment.settled(), experiment.config
         if resume and run_dir is None:
             raise InputError("--resume needs --run-dir, which names the run to start or to go on with.")
-        folder = RunFolder(default_run_dir(config.env, config.seed) if run_dir is None else run_dir)
+        folder = RunFolder(default_run_dir(_task_name(config), config.seed) if run_dir is None else run_dir)
         if resume := resume and folder.holds_run:
             refuse_other_run(folder, probed(experiment)[0], "--run-dir")
             experiment = folder.read_experiment(supplied=config).replace(workers=config.workers, threads=config.threads)
@@ -156,3 +156,11 @@ def _read_code(code: Code) -> tuple[bool, Config | None]:
     if not isinstance(code, Config) and code not in ("saved", "current"):
         raise InputError(f'code must be "saved", "current" or a ppo_mx.Config, not {code!r}.')
     return code == "current", code if isinstance(code, Config) else None
+
+
+def _task_name(config: Config) -> str:
+    """A factory may ignore `env`, whose default would then name the wrong task."""
+    factory = config.env_factory
+    if factory is None or config.env != Config.env:
+        return config.env
+    return factory if isinstance(factory, str) else getattr(factory, "__name__", "env")

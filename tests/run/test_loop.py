@@ -6,8 +6,9 @@ import pytest
 from threadpoolctl import ThreadpoolController, threadpool_info
 
 import ppo_mx
-from helpers import TINY_FLAGS, assert_same_run, column, saved_steps, toy, weights
+from helpers import TINY, TINY_FLAGS, assert_same_run, column, saved_steps, toy, weights
 from ppo_mx import Schedule
+from toy_envs import Counter
 
 
 def test_intervals_fire_once_for_each_crossing_and_at_the_end(train):
@@ -101,3 +102,16 @@ def test_a_terminal_gets_a_bar(cli, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     shown = cli("train", "cartpole", *TINY_FLAGS).err
     assert all(part in shown for part in ("\x1b[", "step 128/128", "return", "left"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({}, "CartPole-v1"),
+        ({"env_factory": "toy_envs:Counter"}, "toy_envs-Counter"),
+        ({"env_factory": Counter}, "Counter"),
+        ({"env_factory": Counter, "env": "Easy"}, "Easy"),
+    ],
+)
+def test_a_new_folder_is_named_after_what_is_trained(settings, name):
+    assert ppo_mx.train(ppo_mx.Config(**TINY | settings)).name.startswith(f"{name}-seed")

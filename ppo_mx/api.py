@@ -7,6 +7,7 @@ from typing import Any, Literal
 from ppo_mx.analysis.runs import Run
 from ppo_mx.config import Config
 from ppo_mx.config.experiment import Experiment
+from ppo_mx.config.references import display_name
 from ppo_mx.config.user_code import refuse_training_on_import
 from ppo_mx.errors import InputError
 from ppo_mx.messages import say
@@ -160,7 +161,4 @@ def _read_code(code: Code) -> tuple[bool, Config | None]:
 
 def _task_name(config: Config) -> str:
     """A factory may ignore `env`, whose default would then name the wrong task."""
-    factory = config.env_factory
-    if factory is None or config.env != Config.env:
-        return config.env
-    return factory if isinstance(factory, str) else getattr(factory, "__name__", "env")
+    return display_name(config.env_factory) if config.env_factory and config.env == Config.env else config.env

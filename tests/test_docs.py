@@ -157,6 +157,4 @@ def test_our_rows_beside_dopamines_come_from_the_report(cli, monkeypatch, agent,
     )
     for name, cell in zip(names, cells, strict=True):
         decimals = len(cell.partition(".")[2])
-        assert cell.replace("\N{MINUS SIGN}", "-") == (
-            f"{reported[name]:,.{decimals}f}" if name in reported else "not run"
-        )
+        assert cell.replace("\N{MINUS SIGN}", "-") == f"{reported[name]:,.{decimals}f}"

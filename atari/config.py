@@ -6,7 +6,7 @@ from typing import Any, Literal
 from atari.games import find_game, title_of
 from atari.scores import reference_scores
 from ppo_mx import Config, InputError
-from ppo_mx.config.kinds import Count, CountOrZero, Factory, Fraction, Margins
+from ppo_mx.config.setting_types import Count, CountOrZero, Factory, Fraction, Margins
 from ppo_mx.envs.open import evaluates_natively
 
 SCREEN_HEIGHT, SCREEN_WIDTH = 210, 160
@@ -76,8 +76,8 @@ class AtariConfig(Config):
     sticky_actions: Fraction | None = None
     """The chance that a frame repeats the last action. None means 0.25 for a -v5 or -v0 id, and otherwise 0."""
 
-    def _settled(self) -> "AtariConfig":
-        super()._settled()
+    def _validated(self) -> "AtariConfig":
+        super()._validated()
         game = find_game(self.env)
         if game.frame_skip not in (None, str(self.frame_skip)):
             title = title_of(game.rom)
@@ -130,7 +130,7 @@ class AtariConfig(Config):
         return [*super()._protocol(), *RULES, "backend"]
 
     def _preprocessing(self) -> dict[str, Any]:
-        settled = self._settled()
+        settled = self._validated()
         return {"rom": find_game(self.env).rom, **{name: getattr(settled, name) for name in PREPROCESSING}}
 
     def _benchmark_task(self) -> tuple[str, tuple[float, float] | None] | None:

@@ -19,7 +19,7 @@ def make_env(
         render_mode: `"rgb_array"` lets the game render.
         num_envs: With the native back end, return a vector env of this many games.
     """
-    config = config._settled()
+    config = config._validated()
     if num_envs and config._has_pausable_envs():
         return NativeAtari(config, num_envs)
     switches = {name: getattr(config, name) for name in ("full_action_space", "mode", "difficulty")}

@@ -69,7 +69,7 @@ def _seconds_per_step(preset: str, flags: Sequence[str], start_together: Barrier
         rows = itertools.cycle(samples.astype(np.float32))
         env_seconds = 1 / (config.num_envs * _rate(lambda: envs.step(next(rows), everyone), start_together))
         operations = operations_per_step(Agent(config, envs.spaces))
-        narrow = ["bfloat16"] * ("avx512_bf16" in cpu_flags() and bool(envs.spaces.observations.pictures))
+        narrow = ["bfloat16"] * ("avx512_bf16" in cpu_flags() and bool(envs.spaces.observations.images))
         rates = {name: _operations_per_second(name, start_together) for name in ["float32", *narrow]}
     return {"env": env_seconds} | {name: operations / rate for name, rate in rates.items()}
 

@@ -31,7 +31,7 @@ class Measurement:
 
 
 def preset_config(name: str) -> Config:
-    return importlib.import_module(f"experiments.hyperparams.{name.replace('-', '_')}").config._settled()
+    return importlib.import_module(f"experiments.hyperparams.{name.replace('-', '_')}").config._validated()
 
 
 def resident_bytes(process: psutil.Process) -> int:

@@ -54,8 +54,8 @@ def train_experiment(
     quiet: bool = False,
 ) -> Path:
     refuse_training_on_import()
-    with job_ranks().together():
-        experiment, config = experiment.settled(), experiment.config
+    with job_ranks().sync_errors():
+        experiment, config = experiment.validated(), experiment.config
         if resume and run_dir is None:
             raise InputError("--resume needs --run-dir, which names the run to start or to go on with.")
         folder = RunFolder(default_run_dir(_task_name(config), config.seed) if run_dir is None else run_dir)
@@ -97,8 +97,8 @@ def resume(
     refuse_training_on_import()
     folder = RunFolder(run_dir)
     changes = _given(total_steps=total_steps, workers=workers, threads=threads)
-    with job_ranks().together():
-        experiment = folder.read_experiment(*_read_code(code)).replace(**changes).settled()
+    with job_ranks().sync_errors():
+        experiment = folder.read_experiment(*_read_code(code)).replace(**changes).validated()
     return launch(Job(experiment, folder, True, quiet, describe_process()), checked_callbacks(callbacks))
 
 

@@ -11,7 +11,7 @@ from gymnasium import Space
 from ppo_mx.arrays import GLOBAL_STATE, MASKS, OBSERVATIONS, STATES, Arrays, grouped, row_count
 from ppo_mx.config import Config
 from ppo_mx.envs.masks import encode_mask
-from ppo_mx.envs.observations import Misfit
+from ppo_mx.envs.observations import ObservationError
 from ppo_mx.errors import InputError
 from ppo_mx.fields import Prediction
 
@@ -130,11 +130,11 @@ class Policy:
             raise InputError("The batch of observations is empty.")
         try:
             inputs = self._agent.spaces.observations.encode_batch(observations)
-        except (Misfit, TypeError, LookupError) as fault:
+        except (ObservationError, TypeError, LookupError) as fault:
             raise InputError(
-                f"{advice}. Read as a batch, {fault if isinstance(fault, Misfit) else 'this does not fit'}."
+                f"{advice}. Read as a batch, {fault if isinstance(fault, ObservationError) else 'this does not fit'}."
             ) from None
-        if self._agent.spaces.find_fault(inputs):
+        if self._agent.spaces.find_error(inputs):
             raise InputError("An observation is NaN or infinite.")
         if self._agent.config.central_critic:  # Acting does not read it.
             inputs[GLOBAL_STATE] = self._agent.blank_inputs(row_count(inputs))[GLOBAL_STATE]

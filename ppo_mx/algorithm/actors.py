@@ -13,7 +13,7 @@ from ppo_mx.errors import RunError
 ALL = slice(None)
 
 
-class EnvFault(RunError):
+class EnvError(RunError):
     """An env gave what no policy can learn from. The message is a sentence without its end."""
 
 
@@ -34,11 +34,11 @@ class Actors:
             self.inputs[name][rows] = array
 
     def check(self, observations: Arrays, rows: Any = ALL) -> None:
-        if fault := self.envs.spaces.find_fault(observations):
+        if fault := self.envs.spaces.find_error(observations):
             raise self._fault(self._rows[rows][fault[0]], fault[1])
 
-    def _fault(self, row: int, what: str) -> EnvFault:
-        return EnvFault(f"Env {self.envs.indices[row // self._size]} gave {what}")
+    def _fault(self, row: int, what: str) -> EnvError:
+        return EnvError(f"Env {self.envs.indices[row // self._size]} gave {what}")
 
     def step(self, samples: np.ndarray, states: np.ndarray | None, active: Sequence[int], rows: Any) -> Steps:
         """`samples` and the memory's `states` are those of `rows`. The last observations come with their states."""

@@ -9,7 +9,7 @@ from ppo_mx import seeds
 from ppo_mx.algorithm import architecture
 from ppo_mx.algorithm.action_distribution import ActionDistribution
 from ppo_mx.algorithm.baseline import FittedBaseline
-from ppo_mx.algorithm.normalization import ObservationNormalizer, PictureNormalizer, RewardScaler, running_returns
+from ppo_mx.algorithm.normalization import ImageNormalizer, ObservationNormalizer, RewardScaler, running_returns
 from ppo_mx.algorithm.policy_block import NOISE_BASIS, PolicyBlock
 from ppo_mx.algorithm.sampler import Sampler, make_distribution
 from ppo_mx.algorithm.transitions import Transitions
@@ -56,8 +56,8 @@ class Agent:
         self.normalizers: dict[str, ObservationNormalizer] = {}
         for name, shape in spaces.input_shapes.items():
             if name in architecture.normalized_pictures(config, codec):
-                self.normalizers[name] = PictureNormalizer(shape, config.observation_clip)
-            elif config.normalize_observations and name not in codec.pictures:
+                self.normalizers[name] = ImageNormalizer(shape, config.observation_clip)
+            elif config.normalize_observations and name not in codec.images:
                 self.normalizers[name] = ObservationNormalizer(shape, config.observation_clip)
         self.reward_scaler = RewardScaler() if config.scale_rewards else None
         size = sum(shape[0] for shape in codec.shapes.values())
@@ -154,7 +154,7 @@ class Agent:
     def begin_statistics(self, inputs: Arrays, ranks: Ranks) -> None:
         """Raw pixels lie far outside a standardised picture's range, so those statistics begin at first sight."""
         for name, normalizer in self.normalizers.items():
-            if isinstance(normalizer, PictureNormalizer) and not normalizer.count:
+            if isinstance(normalizer, ImageNormalizer) and not normalizer.count:
                 normalizer.update(inputs[name], ranks)
 
     def update_reward_scale(self, rollout: Transitions, carried_returns: np.ndarray, ranks: Ranks) -> None:

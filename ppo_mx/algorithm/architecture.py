@@ -33,7 +33,7 @@ def _convolutions(config: Config, shape: tuple[int, ...]) -> list[networks.Convo
 
 
 def convolutions_by_part(config: Config, observations: ObservationCodec) -> dict[str, list[networks.Convolution]]:
-    convolved = [] if config.network == "mlp" or config.network_factory else observations.pictures
+    convolved = [] if config.network == "mlp" or config.network_factory else observations.images
     return {
         name: _convolutions(config, shape) if name in convolved else [] for name, shape in observations.shapes.items()
     }
@@ -42,7 +42,7 @@ def convolutions_by_part(config: Config, observations: ObservationCodec) -> dict
 def normalized_pictures(config: Config, observations: ObservationCodec) -> list[str]:
     """Small pictures often hold category numbers, which a division by 255 would all but erase."""
     if config.normalize_pictures is not None:
-        return observations.pictures if config.normalize_pictures else []
+        return observations.images if config.normalize_pictures else []
     return [name for name, layers in convolutions_by_part(config, observations).items() if layers is SMALL_CONVOLUTIONS]
 
 
@@ -54,7 +54,7 @@ def block_input_gains(config: Config, observations: ObservationCodec) -> dict[st
 
 def input_scale(chosen: float | None, observations: ObservationCodec, name: str) -> float:
     """In an observation with pictures, the setting is theirs alone."""
-    is_chosen = chosen and (name in observations.pictures or not observations.pictures)
+    is_chosen = chosen and (name in observations.images or not observations.images)
     return chosen or 1 if is_chosen else 1 / 255 if observations.dtypes[name] == np.uint8 else 1.0
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mx.algorithm.actors import ALL, Actors, EnvFault
+from ppo_mx.algorithm.actors import ALL, Actors, EnvError
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.transitions import Episode, Transitions
 from ppo_mx.arrays import STATES, Arrays, frozen, row_count, stack, take
@@ -78,17 +78,17 @@ class Collector:
                         infos[key][time, row] = value
                 for row, last in steps.last_observations.items():
                     successors[time, int(numbers[row])], ended[time, numbers[row]] = last, True
-                for ending in steps.endings:
+                for ending in steps.episodes:
                     episodes.append(
                         Episode(time, self.envs.indices[ending.env], ending.score, ending.length, ending.info)
                     )
                     remaining[ending.env] -= 1
-                if steps.endings and config.paths:
+                if steps.episodes and config.paths:
                     active = np.flatnonzero(remaining).tolist()
                     numbers = np.arange(shape[1])[rows := actors.rows_of(active)]
                     if not active:
                         break
-        except EnvFault as fault:
+        except EnvError as fault:
             raise RunError(
                 f"{fault} at step {first_step + len(choices) * config._env_count * self.envs.spaces.rows_per_env}."
             ) from None

@@ -16,8 +16,8 @@ from ppo_mx.algorithm.minibatches import minibatches, sequence_length
 from ppo_mx.algorithm.samples import prepare_samples
 from ppo_mx.arrays import Arrays, zero_scalars
 from ppo_mx.config import references
-from ppo_mx.config.kinds import DISTRIBUTIONS
 from ppo_mx.config.schedules import highest, scheduled_values
+from ppo_mx.config.setting_types import DISTRIBUTIONS
 from ppo_mx.errors import Diverged, InputError
 from ppo_mx.parallel.ranks import Ranks
 from ppo_mx.runtime.engine import mx
@@ -69,7 +69,7 @@ class Fitter:
     ) -> dict[str, float]:
         """`changes` replace settings for this call. Return the mean of each of the loss's terms."""
         config, ranks = self._config, self._ranks
-        with ranks.together():
+        with ranks.sync_errors():
             arrays, sequences = prepare_samples(self._agent, samples, self._length)
             arrays = {name: np.array(value) for name, value in self.scheduled.items()} | arrays
             optimizer = self._optimizer(changes.get("optimizer"), weights)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppo_mx import seeds, trees
 from ppo_mx.algorithm.loss import ppo_loss
-from ppo_mx.config import kinds, references
+from ppo_mx.config import references, setting_types
 from ppo_mx.envs.interface import Envs
 from ppo_mx.errors import InputError, RunError, suggest
 from ppo_mx.fields import Batch, Prediction
@@ -20,10 +20,10 @@ if TYPE_CHECKING:  # They import MXNet.
     from ppo_mx.algorithm.targets import Targets
 
 FIT_OPTIONS = {
-    "epochs": kinds.CountOrZero,
-    "minibatch_size": kinds.Count,
-    "learning_rate": kinds.NonNegative,
-    "optimizer": kinds.Optimizer,
+    "epochs": setting_types.CountOrZero,
+    "minibatch_size": setting_types.Count,
+    "learning_rate": setting_types.NonNegative,
+    "optimizer": setting_types.Optimizer,
 }
 COUNTS = ("gradient_steps", "reached_target_kl")
 
@@ -108,16 +108,16 @@ class Learner:
         """
         given = dict(zip(FIT_OPTIONS, (epochs, minibatch_size, learning_rate, optimizer), strict=True))
         changes = {
-            name: kinds.read_setting(name, FIT_OPTIONS[name], value)
+            name: setting_types.read_setting(name, FIT_OPTIONS[name], value)
             for name, value in given.items()
             if value is not None
         }
-        function = references.resolve(kinds.read_setting("loss_function", kinds.Factory, loss))
+        function = references.resolve(setting_types.read_setting("loss_function", setting_types.Factory, loss))
         names = None if weights is None else self._trained_names([weights] if isinstance(weights, str) else weights)
         described = {
             name: references.display_name(value) if callable(value) else value for name, value in changes.items()
         }
-        with self._in_step(f"fit({references.display_name(function)})", described, names):
+        with self._assert_same_call(f"fit({references.display_name(function)})", described, names):
             return self._fitter.fit(function, samples, changes, names)
 
     def _trained_names(self, wanted: Iterable[str]) -> tuple[str, ...]:
@@ -164,27 +164,27 @@ class Learner:
             }
         except ValueError:
             raise InputError("Each mask of reset_optimizer must broadcast to the shape of its weight.") from None
-        with self._in_step("set_weights", given, masks):
+        with self._assert_same_call("set_weights", given, masks):
             self._agent.model.restore(current | given)
             self._fitter.clear_optimizers({name: mask for name, mask in masks.items() if mask.any()})
 
     def average(self, values: Any) -> Any:
         """The mean of `values` along its first axis, over the rows of all workers. A single number is one row."""
         rows = np.atleast_1d(np.asarray(values, np.float64))
-        with self._in_step("average", rows.shape[1:]):
+        with self._assert_same_call("average", rows.shape[1:]):
             return self._ranks.sum(rows.sum(axis=0)) / self._ranks.sum(len(rows))
 
     def refresh_targets(self) -> Batch:
         """The batch again, with the `old_values`, advantages and targets that the present weights give."""
-        with self._in_step("refresh_targets"):
+        with self._assert_same_call("refresh_targets"):
             return self._remake()
 
     def set_env_attr(self, name: str, value: Any) -> None:
         """Set the attribute `name` to `value` in every training env or its wrapper, as its next episode begins."""
         value = trees.copied(value, f"set_env_attr({name!r})")
-        with self._in_step("set_env_attr", name, value), self._ranks.together():
+        with self._assert_same_call("set_env_attr", name, value), self._ranks.sync_errors():
             self._envs.set_attribute(name, value)
 
-    def _in_step(self, call: str, *arguments: Any) -> AbstractContextManager[None]:
+    def _assert_same_call(self, call: str, *arguments: Any) -> AbstractContextManager[None]:
         digest = trees.checksum(*trees.encode(arguments)) if self._ranks.count > 1 else ""
-        return self._ranks.in_step(f"learner.{call}", digest)
+        return self._ranks.assert_same_call(f"learner.{call}", digest)

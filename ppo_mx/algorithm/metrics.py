@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mx.config import Config
-from ppo_mx.config.kinds import COLUMN_NAME
+from ppo_mx.config.setting_types import COLUMN_NAME
 from ppo_mx.errors import InputError
 
 FIT_METRICS = {"grad_norm", "gradient_steps", "reached_target_kl"}

@@ -57,7 +57,7 @@ class ObservationNormalizer(RunningMoments):
         return np.maximum(np.minimum(standardized, self.limit), -self.limit)  # quicker than clip
 
 
-class PictureNormalizer(ObservationNormalizer):
+class ImageNormalizer(ObservationNormalizer):
     """Each pixel's moments, over a sample of recent pictures. What never moves becomes 0, whatever its colour."""
 
     def _prepare(self) -> None:

@@ -47,7 +47,7 @@ class PPO:
         self.fitter.begin(step, rng)
 
         self.agent.begin_statistics(self.collector.inputs, self.ranks)
-        with self.ranks.together():
+        with self.ranks.sync_errors():
             rollout = self.collector.collect(rng, self.fitter.scheduled["epsilon"], step)
         collected = perf_counter()
 
@@ -74,7 +74,7 @@ class PPO:
 
         remake = partial(targets.make_batch, rollout, step, again=True)
         learner = Learner(agent, self.fitter, targets, self.collector.envs, ranks, step, remake)
-        with ranks.together():
+        with ranks.sync_errors():
             returned = references.call_by_name(
                 self.config.update_function or ppo_update, {"config": self.config}, learner, batch
             )

@@ -119,7 +119,7 @@ class Targets:
         if self._ranks.count == 1:
             return work([transitions])[0]
         parts, messages, state = self._ranks.gather_on_leader(transitions), [], self.user_state
-        with self._ranks.together():
+        with self._ranks.sync_errors():
             if parts:
                 before, results = trees.copied(state, "state"), work(parts)
                 after = trees.copied(state, "state")

@@ -11,7 +11,7 @@ from typing import Any
 from ppo_mx.analysis.references import published_reference
 from ppo_mx.config.changes import INCIDENTAL, compare_with_training
 from ppo_mx.config.experiment import with_defaults
-from ppo_mx.config.kinds import as_typed
+from ppo_mx.config.setting_types import to_flag
 from ppo_mx.errors import InputError
 from ppo_mx.run_folder.folder import CONFIG, RunFolder
 
@@ -128,7 +128,7 @@ def differing(described: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def in_words(described: dict[str, Any], names: Iterable[str]) -> list[str]:
-    return [f"{name}={as_typed(described[name])}" for name in names if name in described]
+    return [f"{name}={to_flag(described[name])}" for name in names if name in described]
 
 
 def _split(runs: Iterable[Run], describe: Callable[[Run], Any]) -> dict[str, list[Run]]:

@@ -31,7 +31,7 @@ NEEDS: dict[tuple[str, ...], tuple[str, Callable[[Config, Any], Any]]] = {
     ),
     ("conv_filters", "conv_kernels", "conv_strides", "residual_blocks", "center_pictures", "normalize_pictures"): (
         "pictures",
-        lambda config, spaces: spaces.observations.pictures or config.network_factory,
+        lambda config, spaces: spaces.observations.images or config.network_factory,
     ),
     OUR_NETWORKS_SETTINGS: (
         "a network_factory that takes `config`",

@@ -10,8 +10,8 @@ import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from ppo_mx import Config, Schedule
-from ppo_mx.config.kinds import admits, as_typed, setting_kinds
 from ppo_mx.config.other_names import suggest_setting
+from ppo_mx.config.setting_types import admits, field_types, to_flag
 from ppo_mx.errors import InputError
 
 Options = TypeVar("Options")
@@ -47,7 +47,7 @@ def _show_as_typed(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | N
         metavar=_metavar(info.type),
         instance_from_str=",".join,
         is_instance=lambda value: True,
-        str_from_instance=lambda value: [as_typed(value)],
+        str_from_instance=lambda value: [to_flag(value)],
     )
 
 
@@ -58,7 +58,7 @@ def _flag_name(argument: str) -> str | None:
 
 def _flag_names(kind: type) -> set[str]:
     names = {"help"}
-    for name, field_kind in setting_kinds(kind).items():
+    for name, field_kind in field_types(kind).items():
         names |= {name, f"no_{name}"} if field_kind is bool else {name}
     return {name.replace("_", "-") for name in names}
 
@@ -103,7 +103,7 @@ def _separate_flags(kind: type, arguments: Sequence[str]) -> tuple[list[str], li
 
 def parse_settings(config: Config, arguments: Sequence[str]) -> Config:
     """A flag's text is read by the same rules as a value in a module or in config.json."""
-    kinds, words = setting_kinds(type(config)), dict[str, list[str]]()
+    kinds, words = field_types(type(config)), dict[str, list[str]]()
     values: list[str] | None = None
     for argument in arguments:
         if flag := _flag_name(argument):

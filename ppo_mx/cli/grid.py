@@ -13,7 +13,7 @@ from ppo_mx import Config
 from ppo_mx.cli.effects import refuse_idle_setting
 from ppo_mx.cli.trials import Trial, ready_for_trials
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.config.kinds import as_typed
+from ppo_mx.config.setting_types import to_flag
 from ppo_mx.errors import InputError
 from ppo_mx.run.identity import identity
 from ppo_mx.run_folder.folder import RunFolder
@@ -59,7 +59,7 @@ def read_grid(axes: Sequence[Sequence[str]], config: Config) -> dict[str, list[s
         if name == "seed" or name in grid:
             raise InputError(f"--grid names {name}, which is being varied already.")
         _refuse_too_many(math.prod(map(len, [values, *grid.values()])))
-        spellings = (as_typed(getattr(config._changed(**{name: value}), name)) for value in values)
+        spellings = (to_flag(getattr(config._changed(**{name: value}), name)) for value in values)
         grid[name] = list(dict.fromkeys(spellings))
     return grid
 

@@ -13,8 +13,8 @@ from typing import TypeVar
 from ppo_mx.cli.flags import parse_with_settings
 from ppo_mx.config import Config
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.config.kinds import plain, setting_kinds
 from ppo_mx.config.schedules import Schedule
+from ppo_mx.config.setting_types import field_types, to_json
 from ppo_mx.config.user_code import is_source
 from ppo_mx.errors import InputError, suggest
 from ppo_mx.messages import printing_to_stderr, say
@@ -65,7 +65,7 @@ class Presets:
 
     def parse(self, kind: type[Options], command: str, source: str, flags: Sequence[str]) -> tuple[Options, Experiment]:
         """A command's own options, and the experiment with its flags applied."""
-        with printing_to_stderr(), job_ranks().together() if command == "train" else nullcontext():
+        with printing_to_stderr(), job_ranks().sync_errors() if command == "train" else nullcontext():
             experiment = self.find(source, "--current-code" in flags or "--current_code" in flags)
         options, config = parse_with_settings(kind, experiment.config, f"{command} PRESET_OR_FILE.py", flags)
         return options, dataclasses.replace(experiment, config=config)
@@ -74,9 +74,9 @@ class Presets:
 def as_keywords(config: Config, base: Config) -> str:
     """Lines of Python, one for each setting in which the two differ."""
     lines = []
-    for name in setting_kinds(type(config)):
+    for name in field_types(type(config)):
         if (value := getattr(config, name)) != getattr(base, name):
-            source = repr(value if isinstance(value, dict | tuple) else plain(value))
+            source = repr(value if isinstance(value, dict | tuple) else to_json(value))
             if isinstance(value, Schedule) and not value.corners:
                 shape = "" if value.shape == "linear" else f", shape={value.shape!r}"
                 source = f"Schedule({value.start}, {value.end}{f', {value.duration}' if value.duration else ''}{shape})"

@@ -33,12 +33,12 @@ USAGE = "\n".join(["usage, with --help for each:", *(f"  ppo-mx {name:9}{text}" 
 
 def main(arguments: list[str], presets: Presets) -> None:
     search_also(Path.cwd())  # for `--env module:Id`, as under `python -m`
-    with explaining_faults():
+    with explaining_errors():
         _dispatch(arguments, presets)
 
 
 @contextmanager
-def explaining_faults() -> Iterator[None]:
+def explaining_errors() -> Iterator[None]:
     try:
         with handling_signals(signal.default_int_handler), _allowing_the_reader_to_leave():
             yield

@@ -8,7 +8,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from ppo_mx.cli.grid import split_axis
 from ppo_mx.config import Config
-from ppo_mx.config.kinds import as_typed
+from ppo_mx.config.setting_types import to_flag
 from ppo_mx.errors import InputError
 
 USAGE = "a range as LOW:HIGH or log:LOW:HIGH, or two or more choices"
@@ -36,7 +36,7 @@ def _distribution(name: str, values: list[Any], config: Config) -> BaseDistribut
     if len(values) > 1:
         if any(map(callable, values)):
             raise InputError(f"The choices for {name} must name their code as text, as in 'my_module:my_function'.")
-        return CategoricalDistribution(list(dict.fromkeys(as_typed(read(value)) for value in values)))
+        return CategoricalDistribution(list(dict.fromkeys(to_flag(read(value)) for value in values)))
     parts = str(values[0]).lower().split(":") if values else []
     is_log = parts[:1] == ["log"]
     ends = [read(part) for part in parts[is_log:]] if len(parts) == 2 + is_log else []

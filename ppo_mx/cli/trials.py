@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 from ppo_mx import api
 from ppo_mx.analysis.runs import Run
 from ppo_mx.analysis.scores import final_score
-from ppo_mx.cli.program import explaining_faults
+from ppo_mx.cli.program import explaining_errors
 from ppo_mx.config import Config, references
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.envs.probe import EnvDescription
@@ -173,7 +173,7 @@ def work_side_by_side(work: Callable[[Lane], Work], jobs: int) -> None:
 
 def serve(run: str) -> None:
     """The life of a trial's process."""
-    with explaining_faults():
+    with explaining_errors():
         try:
             if not Run.read(RunFolder(run)).is_finished:
                 api.resume(run)

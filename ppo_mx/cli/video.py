@@ -21,7 +21,7 @@ from ppo_mx.envs.layers import env_name
 from ppo_mx.envs.make import make_rendering_env
 from ppo_mx.errors import InputError
 from ppo_mx.run.announcement import announce_code
-from ppo_mx.run.evaluation import Group, naming_evaluation_faults
+from ppo_mx.run.evaluation import Group, naming_evaluation_errors
 from ppo_mx.run.saved import SavedAgent
 
 DEFAULT_FPS = 30
@@ -74,7 +74,7 @@ def _frames(saved: SavedAgent, experiment: Experiment, env: Any) -> Iterator[np.
     )
     quotas = [config.eval_episodes] + [0] * (size - 1)
     group = Group(saved.agent, open_in_process(experiment, plan, env), quotas, np.random.default_rng(config.seed))
-    with naming_evaluation_faults():
+    with naming_evaluation_errors():
         group.reset()
         while group.active:
             group.step(group.choose(config.eval_deterministic))

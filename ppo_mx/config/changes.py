@@ -5,7 +5,7 @@ from typing import Any
 
 from ppo_mx.config import references
 from ppo_mx.config.experiment import CODE_KEYS, with_defaults
-from ppo_mx.config.kinds import as_typed
+from ppo_mx.config.setting_types import to_flag
 from ppo_mx.errors import InputError
 
 SHAPES_THE_ACTIONS = (
@@ -29,7 +29,7 @@ INCIDENTAL = (
 
 def refuse_changes(names: Iterable[str], trained: Mapping[str, Any], now: Mapping[str, Any], source: str) -> None:
     def shown(value: Any) -> str:  # Code that no file holds may be handed in anew.
-        return references.display_name(value) if references.UNSAVED in str(value) else as_typed(value)
+        return references.display_name(value) if references.UNSAVED in str(value) else to_flag(value)
 
     for name in names:
         if trained[name] != now[name] and not (references.UNSAVED in str(trained[name]) and now[name]):
@@ -47,7 +47,5 @@ def compare_with_training(
     refuse_changes([*FIXED_BY_TRAINING, *also_fixed], trained, now, source)
     compared = [name for name in now if name in trained and name not in (*CODE_KEYS, *INCIDENTAL, "label")]
     return [
-        f"{name} {as_typed(now[name])}, not {as_typed(trained[name])}"
-        for name in compared
-        if now[name] != trained[name]
+        f"{name} {to_flag(now[name])}, not {to_flag(trained[name])}" for name in compared if now[name] != trained[name]
     ]

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from ppo_mx.config import references
-from ppo_mx.config.kinds import admits, plain, setting_kinds
+from ppo_mx.config.setting_types import admits, field_types, to_json
 from ppo_mx.config.settings import Config
 from ppo_mx.config.user_code import SourceFile, UserCode, import_folder, search_also
 from ppo_mx.errors import InputError
@@ -48,8 +48,8 @@ class Experiment:
     def replace(self, **settings: Any) -> "Experiment":
         return dataclasses.replace(self, config=self.config._changed(**settings))
 
-    def settled(self) -> "Experiment":
-        return dataclasses.replace(self, config=self.config._settled())
+    def validated(self) -> "Experiment":
+        return dataclasses.replace(self, config=self.config._validated())
 
     def import_module(self) -> Any:
         return references.import_module(self.module, "This run") if self.module else None
@@ -72,10 +72,10 @@ class Experiment:
         kind = type(self.config)
         config_class = BASE_CLASS if kind is Config else self._reference("config_class", kind)
         settings = {}
-        for name, setting_kind in setting_kinds(kind).items():
+        for name, setting_kind in field_types(kind).items():
             value = getattr(self.config, name)
             try:
-                settings[name] = plain(value, functools.partial(self._reference, name), setting_kind)
+                settings[name] = to_json(value, functools.partial(self._reference, name), setting_kind)
             except ValueError as error:
                 raise InputError(f"{name} is {value!r}, which a run cannot save: {error}.") from None
         files = {name: file.path for name, file in sorted(self.code.files.items())}
@@ -140,7 +140,7 @@ class Experiment:
             for name in _code_settings(kind) & settings.keys():
                 if supplied is not None and references.UNSAVED in str(settings[name]):
                     settings[name] = getattr(supplied, name)
-                elif name not in setting_kinds(Config) and isinstance(settings[name], str):
+                elif name not in field_types(Config) and isinstance(settings[name], str):
                     settings[name] = found(settings[name])  # The user's own code calls these.
             return cls(kind(**settings), data.get("config_module"), code, known)
 
@@ -167,13 +167,13 @@ class Experiment:
 def base_config(data: Mapping[str, Any]) -> Config:
     """The settings that ppo_mx itself reads. None of the user's code is imported."""
     kind = references.resolve(ATARI_CLASS) if data.keys() >= ATARI_SETTINGS else Config
-    return kind(**{name: value for name, value in data.items() if name in setting_kinds(kind)})
+    return kind(**{name: value for name, value in data.items() if name in field_types(kind)})
 
 
 def with_defaults(data: Mapping[str, Any]) -> dict[str, Any]:
     """Saved settings in one spelling, with those that an earlier release did not have."""
     config = base_config(data)
-    ours = {name: plain(getattr(config, name), kind=kind) for name, kind in setting_kinds(type(config)).items()}
+    ours = {name: to_json(getattr(config, name), kind=kind) for name, kind in field_types(type(config)).items()}
     return ours | {name: value for name, value in data.items() if name not in ours}
 
 
@@ -188,7 +188,7 @@ def saved_code(settings: Mapping[str, Any], copies: Path, current: bool = False)
 
 
 def _code_settings(kind: type) -> set[str]:
-    return {name for name, setting_kind in setting_kinds(kind).items() if admits(setting_kind, abc.Callable)}
+    return {name for name, setting_kind in field_types(kind).items() if admits(setting_kind, abc.Callable)}
 
 
 def _references_in(data: Mapping[str, Any], kind: type) -> list[str]:

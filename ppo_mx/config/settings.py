@@ -4,7 +4,10 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from ppo_mx.config.kinds import (
+from ppo_mx.config.limits import check_limits
+from ppo_mx.config.other_names import suggest_setting
+from ppo_mx.config.schedules import highest
+from ppo_mx.config.setting_types import (
     Count,
     CountOrZero,
     Decay,
@@ -21,13 +24,10 @@ from ppo_mx.config.kinds import (
     ScheduledFraction,
     Sizes,
     Wrappers,
+    field_types,
     read_setting,
     scheduled_settings,
-    setting_kinds,
 )
-from ppo_mx.config.limits import check_limits
-from ppo_mx.config.other_names import suggest_setting
-from ppo_mx.config.schedules import highest
 from ppo_mx.errors import InputError
 
 Activation = Literal[
@@ -258,12 +258,12 @@ class Config:
 
     def __new__(cls: type[ConfigT], **settings: Any) -> ConfigT:
         # Ahead of __init__, so that dataclasses.replace gets the suggestion too.
-        for name in settings.keys() - setting_kinds(cls).keys():
-            raise InputError(f"There is no setting named {name}.{suggest_setting(name, setting_kinds(cls))}")
+        for name in settings.keys() - field_types(cls).keys():
+            raise InputError(f"There is no setting named {name}.{suggest_setting(name, field_types(cls))}")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name, kind in setting_kinds(type(self)).items():
+        for name, kind in field_types(type(self)).items():
             object.__setattr__(self, name, read_setting(name, kind, getattr(self, name)))
 
     def replace(self: ConfigT, **settings: Any) -> ConfigT:
@@ -284,7 +284,7 @@ class Config:
     def _scheduled_settings(self) -> list[str]:
         return scheduled_settings(type(self))
 
-    def _settled(self: ConfigT) -> ConfigT:
+    def _validated(self: ConfigT) -> ConfigT:
         """The config as a run saves it, checked as a whole once every flag has been applied."""
         check_limits(vars(self))
         _refuse_conflicts(self)

@@ -13,7 +13,7 @@ from ppo_mx.errors import InputError
 from ppo_mx.seeds import Stream, integer_seed
 
 
-class Ending(NamedTuple):
+class EpisodeResult(NamedTuple):
     """An episode that has ended."""
 
     env: int  # its env's position
@@ -31,7 +31,7 @@ class Steps(NamedTuple):
     terminated: np.ndarray  # for the learner, to whom a lost life may be an end
     valid: np.ndarray | None  # false for a row that did not act; None if all did
     last_observations: dict[int, Arrays]  # by row, for each actor whose episode ended
-    endings: list[Ending]
+    episodes: list[EpisodeResult]
     infos: list[Arrays]  # for each row, those of `step_info_keys` that it has; empty without such keys
 
 
@@ -118,6 +118,6 @@ def join_steps(parts: Sequence[Steps]) -> Steps:
             for part, first in zip(parts, firsts, strict=False)
             for row, last in part.last_observations.items()
         },
-        [ending for part in parts for ending in part.endings],
+        [ending for part in parts for ending in part.episodes],
         [info for part in parts for info in part.infos],
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from ppo_mx.arrays import Arrays, take
 from ppo_mx.config import Config
-from ppo_mx.envs.interface import Ending, EnvPlan, Restored, Steps, read_info, read_step_info
+from ppo_mx.envs.interface import EnvPlan, EpisodeResult, Restored, Steps, read_info, read_step_info
 from ppo_mx.envs.replay import DID_NOT_REPEAT, Tape, too_long
 from ppo_mx.envs.vector_results import VectorReader, step_info
 from ppo_mx.errors import InputError
@@ -66,7 +66,7 @@ class NativeEnvs:
         )
         due = [
             ending.env
-            for ending in steps.endings
+            for ending in steps.episodes
             if ending.length == self._plan.max_steps
             or (may_be_replayed and self._tapes[ending.env].steps >= self._env.steps_between_seeds)
         ]
@@ -87,7 +87,7 @@ class NativeEnvs:
             if over[row] or tape.length == self._plan.max_steps:
                 lasts[row] = self._reader.final_observation(info, row) if over[row] else take(observations, row)
                 values = read_info(step_info(info, row, over[row]), self._config.info_keys)
-                endings.append(Ending(active[row], tape.score, tape.length, not terminated[row], values))
+                endings.append(EpisodeResult(active[row], tape.score, tape.length, not terminated[row], values))
                 tape.next_episode()
         return Steps(observations, rewards, learner_terminated, None, lasts, endings, infos)
 

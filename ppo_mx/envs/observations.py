@@ -15,7 +15,7 @@ from ppo_mx.errors import InputError, RunError, suggest
 SUPPORTED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-class Misfit(InputError):
+class ObservationError(InputError):
     """An observation does not fit its space."""
 
 
@@ -29,7 +29,7 @@ class NamingFaults:
         pass
 
     def __exit__(self, kind: Any, fault: BaseException | None, traceback: Any) -> None:
-        if isinstance(fault, Misfit):
+        if isinstance(fault, ObservationError):
             raise InputError(f"{self._name}: {fault}.") from None
         if isinstance(fault, SystemExit):
             raise RunError(f"{self._name} called sys.exit({'' if fault.code is None else repr(fault.code)}).") from None
@@ -95,9 +95,9 @@ class Leaf:
         if wrong.any():
             raise self._misfit(f"holds {array[wrong][0]:g}")
 
-    def _misfit(self, fault: str) -> Misfit:
+    def _misfit(self, fault: str) -> ObservationError:
         part = f"part {path_name(self.path)!r}" if self.path else "value"
-        return Misfit(f"the observation's {part} {fault}, but its space is {self.space}")
+        return ObservationError(f"the observation's {part} {fault}, but its space is {self.space}")
 
     def pick(self, observation: Any) -> Any:
         try:
@@ -167,7 +167,7 @@ class ObservationCodec:
             name: (sum(leaf.shape[0] for leaf in part), *part[0].shape[1:]) for name, part in self.parts.items()
         }
         self.dtypes = {name: part[0].dtype for name, part in self.parts.items()}
-        self.pictures = [name for name, part in self.parts.items() if part[0].is_picture]
+        self.images = [name for name, part in self.parts.items() if part[0].is_picture]
         self.is_ambiguous = any(leaf.shape == leaf.space.shape and leaf.axes[0] for leaf in self.leaves)
         """Whether encoding moves a picture's axes and yet keeps its shape."""
 
@@ -189,7 +189,7 @@ class ObservationCodec:
             return self.encode(observations)
         encoded = {name: [leaf.encode(leaf.pick(observations)) for leaf in part] for name, part in self.parts.items()}
         if len({len(array) for arrays in encoded.values() for array in arrays}) > 1:
-            raise Misfit("its parts have unequal lengths")
+            raise ObservationError("its parts have unequal lengths")
         return {name: np.concatenate(arrays, axis=1) for name, arrays in encoded.items()}
 
     def leading_axes(self, observations: Any) -> tuple[int, ...] | None:
@@ -213,11 +213,11 @@ class ObservationCodec:
             return {name: arrays[name].reshape(-1, *shape) for name, shape in self.shapes.items()}, leading
         try:
             arrays = self.encode_batch(observations)
-        except (Misfit, TypeError, LookupError) as fault:
+        except (ObservationError, TypeError, LookupError) as fault:
             shapes = " and ".join(f"{shape} {self.dtypes[name]}" for name, shape in self.shapes.items())
             raise InputError(
                 f"Observations must be as a rollout holds them, with rows of {shapes}, or a batch as the env gives "
-                f"them. Read as the env's, {fault if isinstance(fault, Misfit) else 'these do not fit'}."
+                f"them. Read as the env's, {fault if isinstance(fault, ObservationError) else 'these do not fit'}."
             ) from None
         return arrays, (row_count(arrays),)
 

@@ -11,7 +11,7 @@ import numpy as np
 from ppo_mx.arrays import MASKS, Arrays, take
 from ppo_mx.config import Config
 from ppo_mx.envs import masks
-from ppo_mx.envs.interface import Ending, EnvPlan, read_info, read_step_info
+from ppo_mx.envs.interface import EnvPlan, EpisodeResult, read_info, read_step_info
 from ppo_mx.envs.layers import env_name, keeps_state, layers
 from ppo_mx.envs.replay import DID_NOT_REPEAT, Tape, too_long
 from ppo_mx.envs.spaces import Spaces
@@ -61,7 +61,7 @@ class BasePlayer:
         raise NotImplementedError
 
     def step(self, action: Any, packed: Any) -> tuple[Any, ...]:
-        """The last result is the Ending, if the episode ended. The next has then begun."""
+        """The last result is the EpisodeResult, if the episode ended. The next has then begun."""
         raise NotImplementedError
 
     def observe(self) -> Arrays:
@@ -136,8 +136,8 @@ class Player(BasePlayer):
     def _begin(self, seed: int | None) -> None:
         self._see(*check_result(self.env, "reset", self.env.reset(seed=seed)))
 
-    def step(self, action: Any, packed: Any) -> tuple[float, bool, Arrays | None, Ending | None]:
-        """The learner's reward and end and, if the episode ended, its last observation and its Ending."""
+    def step(self, action: Any, packed: Any) -> tuple[float, bool, Arrays | None, EpisodeResult | None]:
+        """The learner's reward and end and, if the episode ended, its last observation and its EpisodeResult."""
         result, tape, plan = self.env.step(action), self.tape, self._plan
         if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
             check_result(self.env, "step", result)
@@ -153,7 +153,7 @@ class Player(BasePlayer):
             self._see(observation, info)
             return learner_reward, learner_terminated, None, None
         last = take(self._spaces.observations.encode([observation]), 0)
-        ending = Ending(
+        ending = EpisodeResult(
             self._position, tape.score, tape.length, not terminated, read_info(info, self._config.info_keys)
         )
         self.reset()

@@ -78,7 +78,7 @@ def probe_env(
 def _take_first_steps(envs: Envs) -> None:
     observations, spaces, count = envs.reset(), envs.spaces, len(envs.indices)
     for _ in range(TRIAL_STEPS):
-        if spaces.find_fault(observations):
+        if spaces.find_error(observations):
             return  # Training names that fault, with its env and step.
         samples = spaces.actions.first_legal(count * spaces.rows_per_env, observations.get(MASKS))
         observations = envs.step(samples, range(count)).observations

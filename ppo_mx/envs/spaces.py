@@ -52,10 +52,10 @@ class Spaces:
         for name in ("gsde_interval", "distribution", "state_dependent_std"):
             if not self.actions.real_count and getattr(config, name) != getattr(Config, name):
                 raise InputError(f"{name} is for continuous actions, but the action space is {action_space}.")
-        if self.observations.pictures and config.baseline == "fitted":
+        if self.observations.images and config.baseline == "fitted":
             raise InputError(f"baseline fitted is not for pictures, and the observation space is {observation_space}.")
 
-    def find_fault(self, observations: Arrays) -> tuple[int, str] | None:
+    def find_error(self, observations: Arrays) -> tuple[int, str] | None:
         """The first row that no policy can act on, and what it holds."""
         for name, array in observations.items():
             if array.dtype == np.float32 and not all_finite(array):
@@ -72,7 +72,7 @@ class Spaces:
         )
         for name, shape in self.input_shapes.items():
             # Vectors are also held normalised, with float64 intermediates. Whole episodes are compacted once.
-            copies = 1 + bool(config.normalize_pictures) if name in self.observations.pictures else 6
+            copies = 1 + bool(config.normalize_pictures) if name in self.observations.images else 6
             itemsize = self.observations.dtypes.get(name, np.dtype(np.float32)).itemsize
             sample_bytes += math.prod(shape) * itemsize * (copies + bool(config.paths))
         factors = " x ".join(f"{name} {getattr(config, name):,}" for name in names)

@@ -95,9 +95,9 @@ class SubprocessEnvs:
         endings = [
             ending._replace(env=process.positions[ending.env])
             for process, part in zip(asked, parts, strict=True)
-            for ending in part.endings
+            for ending in part.episodes
         ]
-        return join_steps(parts)._replace(endings=endings)
+        return join_steps(parts)._replace(episodes=endings)
 
     def restore(self, states: list[dict[str, Any]]) -> Restored:
         for process in self._processes:

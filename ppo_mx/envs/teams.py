@@ -8,7 +8,7 @@ import numpy as np
 
 from ppo_mx.arrays import GLOBAL_STATE, MASKS, Arrays, concatenate, take
 from ppo_mx.envs import masks
-from ppo_mx.envs.interface import Ending, Steps, join_steps, read_info, read_step_info
+from ppo_mx.envs.interface import EpisodeResult, Steps, join_steps, read_info, read_step_info
 from ppo_mx.envs.layers import env_name
 from ppo_mx.envs.local import LocalEnvs
 from ppo_mx.envs.nesting import leaves
@@ -68,7 +68,7 @@ class Team(BasePlayer):
                 seen[MASKS][self._rows[agent]] = masks.legal_in_all(given, spaces.actions, self.env.action_space(agent))
         return seen
 
-    def step(self, action: Any, packed: Any) -> tuple[Steps, Ending | None]:
+    def step(self, action: Any, packed: Any) -> tuple[Steps, EpisodeResult | None]:
         acted, before, count, config = self._present, self._seen, len(self._rows), self._config
         result = self.env.step({agent: action[self._rows[agent]] for agent in acted})
         observations, rewards, terminations, truncations, infos = check_result(self.env, "step", result)
@@ -97,7 +97,7 @@ class Team(BasePlayer):
             key: None if any(one[key] is None for one in each) else fmean(one[key] for one in each) for key in each[0]
         }
         capped = not all(map(terminations.get, acted))
-        ending = Ending(self._position, self.tape.score / len(self._appeared), self.tape.length, capped, info)
+        ending = EpisodeResult(self._position, self.tape.score / len(self._appeared), self.tape.length, capped, info)
         self.reset()
         return steps, ending
 
@@ -126,7 +126,7 @@ class TeamEnvs(LocalEnvs):
         if not self._config.central_critic:
             return spaces
         env.reset(seed=0)
-        if (state := _state_of(env)) is None and spaces.observations.pictures:
+        if (state := _state_of(env)) is None and spaces.observations.images:
             raise InputError("central_critic cannot join the agents' pictures. Give the env a state() with a vector.")
         size = (
             len(names) * sum(shape[0] for shape in spaces.observations.shapes.values()) if state is None else len(state)
@@ -142,6 +142,6 @@ class TeamEnvs(LocalEnvs):
             for position, rows in zip(active, np.split(packed, len(active)), strict=True):
                 steps, ending = self._players[position].step(self.spaces.actions.unpack(rows), rows)
                 parts.append(
-                    steps._replace(observations=self._players[position].observe(), endings=[ending] * bool(ending))
+                    steps._replace(observations=self._players[position].observe(), episodes=[ending] * bool(ending))
                 )
         return join_steps(parts)

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from ppo_mx.arrays import MASKS, Arrays, take
 from ppo_mx.config import Config
-from ppo_mx.envs.interface import Ending, EnvPlan, Restored, Steps, read_info, read_step_info
+from ppo_mx.envs.interface import EnvPlan, EpisodeResult, Restored, Steps, read_info, read_step_info
 from ppo_mx.envs.layers import env_name
 from ppo_mx.envs.vector_results import VectorReader, step_info
 from ppo_mx.errors import InputError
@@ -73,7 +73,9 @@ class VectorEnvs:
             for at in (ended & valid).nonzero()[0].tolist():
                 lasts[active.index(at) if len(active) < count else at] = self._last_observation(info, at, over[at])
                 values = read_info(step_info(info, at, over[at]), config.info_keys) if config.info_keys else {}
-                endings.append(Ending(at, float(self._scores[at]), int(self._lengths[at]), not terminated[at], values))
+                endings.append(
+                    EpisodeResult(at, float(self._scores[at]), int(self._lengths[at]), not terminated[at], values)
+                )
                 self._episodes[at] += 1
                 self._scores[at], self._lengths[at] = 0, 0
             if self._plan.max_steps or len(active) < count:

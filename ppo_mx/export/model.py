@@ -9,7 +9,7 @@ from gymnasium import spaces
 from ppo_mx.algorithm import baseline
 from ppo_mx.algorithm.action_distribution import ILLEGAL_LOGIT
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.normalization import PictureNormalizer
+from ppo_mx.algorithm.normalization import ImageNormalizer
 from ppo_mx.algorithm.sampler import DETERMINISTIC
 from ppo_mx.arrays import MASKS, STATES
 from ppo_mx.envs.actions import ActionCodec, Choices, Reals
@@ -75,7 +75,7 @@ def _add_observation(builder: Builder, agent: Agent, name: str) -> str:
             tensor = builder.apply("Transpose", tensor, perm=[0, *(axis + 1 for axis in box.axes)])
         tensors.append(builder.apply("Reshape", tensor, [0, *shape]))
     tensor = builder.apply("Concat", *tensors, axis=1)
-    if isinstance(normalizer, PictureNormalizer) and codec.dtypes[name] == np.uint8:
+    if isinstance(normalizer, ImageNormalizer) and codec.dtypes[name] == np.uint8:
         levels = builder.apply("Mul", builder.apply("Sub", tensor, normalizer.offset), normalizer.gain)
         return builder.apply("Round", builder.apply("Clip", levels, np.float32(-128), np.float32(127)))
     if normalizer:

@@ -145,8 +145,8 @@ class Ranks:
         finally:
             os.sched_setaffinity(0, cores)
 
-    def together(self) -> AbstractContextManager[None]:
-        """A fault in this block, on any rank, is raised on all of them. Its collectives must lie within `in_step`."""
+    def sync_errors(self) -> AbstractContextManager[None]:
+        """Raise any rank's error in this block on all ranks. Its collectives must lie within `assert_same_call`."""
         return self._sharing_faults() if self._communicator else nullcontext()
 
     @contextmanager
@@ -164,7 +164,7 @@ class Ranks:
         self._meet(outcome)
 
     @contextmanager
-    def in_step(self, call: str, digest: str) -> Iterator[None]:
+    def assert_same_call(self, call: str, digest: str) -> Iterator[None]:
         """For collectives that a user's code sets off. All ranks must come to the same call and arguments."""
         if self._communicator:
             self._meet((call, digest))

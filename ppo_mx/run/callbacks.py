@@ -6,7 +6,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from ppo_mx.config.kinds import COLUMN_NAME
+from ppo_mx.config.setting_types import COLUMN_NAME
 from ppo_mx.errors import InputError
 from ppo_mx.policy import Policy
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from ppo_mx import seeds
-from ppo_mx.algorithm.actors import Actors, EnvFault
+from ppo_mx.algorithm.actors import Actors, EnvError
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.arrays import STATES, Arrays, take
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.envs.in_process import open_in_process
-from ppo_mx.envs.interface import Ending, EnvPlan, Envs
+from ppo_mx.envs.interface import EnvPlan, Envs, EpisodeResult
 from ppo_mx.envs.native import NativeEnvs
 from ppo_mx.envs.open import evaluates_natively, open_envs
 from ppo_mx.envs.probe import EnvDescription
@@ -32,26 +32,26 @@ NATIVE_GROUPS = 2  # One emulates while the network serves the other. No score d
 
 @dataclass(frozen=True)
 class Evaluation:
-    endings: list[Ending]
+    episodes: list[EpisodeResult]
 
     @property
     def mean_return(self) -> float:
-        return float(np.mean([ending.score for ending in self.endings]))
+        return float(np.mean([ending.score for ending in self.episodes]))
 
     def summary(self) -> dict[str, Any]:
-        returns, count = [ending.score for ending in self.endings], len(self.endings)
-        infos = {key: mean_of_all(ending.info[key] for ending in self.endings) for key in self.endings[0].info}
+        returns, count = [ending.score for ending in self.episodes], len(self.episodes)
+        infos = {key: mean_of_all(ending.info[key] for ending in self.episodes) for key in self.episodes[0].info}
         return {
             "mean_return": self.mean_return,
             "standard_error": float(np.std(returns, ddof=1) / math.sqrt(count)) if count > 1 else None,
-            "mean_length": float(np.mean([ending.length for ending in self.endings])),
+            "mean_length": float(np.mean([ending.length for ending in self.episodes])),
             "episodes": count,
-            "capped": sum(ending.capped for ending in self.endings),
+            "capped": sum(ending.capped for ending in self.episodes),
             **{f"{key}_mean": mean for key, mean in infos.items()},
         }
 
     def details(self) -> dict[str, Any]:
-        each = {"returns": [end.score for end in self.endings], "lengths": [end.length for end in self.endings]}
+        each = {"returns": [end.score for end in self.episodes], "lengths": [end.length for end in self.episodes]}
         return self.summary() | each
 
 
@@ -67,7 +67,7 @@ class Group:
     def __init__(self, agent: Agent, envs: Envs, quotas: Sequence[int], rng: np.random.Generator) -> None:
         self.envs, self._agent, self._quotas, self._rng = envs, agent, quotas, rng
         self.active = [env for env, quota in enumerate(quotas) if quota]
-        self.played: list[list[Ending]] = [[] for _ in quotas]
+        self.played: list[list[EpisodeResult]] = [[] for _ in quotas]
         self.steps = self.episodes_ended = 0
         self._actors = Actors(agent, envs)
 
@@ -83,8 +83,8 @@ class Group:
             choice["squashed"], choice.get(STATES), self.active, self._actors.rows_of(self.active)
         )
         self.steps += len(self.active)
-        self.episodes_ended += len(steps.endings)
-        for ending in steps.endings:
+        self.episodes_ended += len(steps.episodes)
+        for ending in steps.episodes:
             self.played[ending.env].append(ending)
         self.active = [env for env in self.active if len(self.played[env]) < self._quotas[env]]
 
@@ -125,7 +125,7 @@ def evaluate(
             progress.show(sum(each.episodes_ended for each in groups), sum(each.steps for each in groups))
         return group.choose(config.eval_deterministic)
 
-    with ranks.together(), naming_evaluation_faults(), ExitStack() as cleanup:
+    with ranks.sync_errors(), naming_evaluation_errors(), ExitStack() as cleanup:
         for number in (number for number in ranks.share(len(parts)) if parts[number]):
             plan = EnvPlan(
                 parts[number],
@@ -151,8 +151,8 @@ def evaluate(
 
 
 @contextmanager
-def naming_evaluation_faults() -> Iterator[None]:
+def naming_evaluation_errors() -> Iterator[None]:
     try:
         yield
-    except EnvFault as fault:
+    except EnvError as fault:
         raise RunError(f"{fault} in an evaluation.") from None

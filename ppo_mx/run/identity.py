@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ppo_mx.config.experiment import Experiment, saved_code, with_defaults
-from ppo_mx.config.kinds import as_typed
+from ppo_mx.config.setting_types import to_flag
 from ppo_mx.envs.probe import EnvDescription, probe_env
 from ppo_mx.errors import InputError
 from ppo_mx.parallel.ranks import launched_ranks
@@ -25,7 +25,7 @@ def probed(experiment: Experiment) -> tuple[Experiment, EnvDescription]:
     """Checked, and with all the code that it needs in memory, where later edits cannot reach it."""
     code = copy.copy(experiment.code)
     code.files = dict(code.files)
-    experiment = dataclasses.replace(experiment, code=code).settled()
+    experiment = dataclasses.replace(experiment, code=code).validated()
     with code.in_use():
         return experiment, probe_env(experiment, share_on_host=1 / max(launched_ranks(), 1))
 
@@ -39,7 +39,7 @@ def refuse_other_run(folder: RunFolder, experiment: Experiment, flag: str) -> No
     for name, value in identity(experiment.to_data()).items():
         if saved.get(name, value) != value:
             raise InputError(
-                f"{folder.path} has {name} {as_typed(saved[name])}, not {as_typed(value)}. Choose another {flag}."
+                f"{folder.path} has {name} {to_flag(saved[name])}, not {to_flag(value)}. Choose another {flag}."
             )
     for name in sorted({*copies, *files}):
         if name not in copies or (

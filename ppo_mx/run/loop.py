@@ -58,7 +58,7 @@ class Loop:
             raise
 
     def _open_folder(self) -> None:
-        with self.ranks.together():
+        with self.ranks.sync_errors():
             self.recorder = self.open_recorder() if self.ranks.is_leader else None
         self._has_folder = True
         # A rank that is killed gives the others no chance to save, and init_from's run may go away.
@@ -83,7 +83,7 @@ class Loop:
             last, evaluation = True, self._evaluate() if config.eval_interval and not is_due else evaluation
 
         is_best = False
-        with ranks.together():
+        with ranks.sync_errors():
             if self.recorder:
                 logged = last or before == 0 or crossed(config.log_interval, before, step)
                 if logged:
@@ -109,7 +109,7 @@ class Loop:
     def _call_back(self, metrics: dict[str, Any], evaluation: Evaluation | None, is_last: bool) -> bool:
         """Return whether a callback asked to stop."""
         stop_requested = False
-        with self.ranks.together():
+        with self.ranks.sync_errors():
             if (self.callbacks or self.passed_callbacks) and self.ranks.is_leader:
                 policy = Policy(self.trainer.agent, metrics["step"])
                 iteration = Iteration(
@@ -126,7 +126,7 @@ class Loop:
     def _take_snapshot(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Hold a checkpoint in memory, so that the next iteration can be abandoned at any moment."""
         log = self.trainer.episodes
-        with self.ranks.together():
+        with self.ranks.sync_errors():
             training = {**self.trainer.state(), "wall_seconds": self._wall_seconds()}
         policy = {
             "step": log.step,
@@ -141,7 +141,7 @@ class Loop:
         policy, training = self._snapshot
         with self.interrupts.shield():
             parts = self.ranks.gather_on_leader(training | {"unsaved_state": self.trainer.unsaved_state()})
-            with self.ranks.together():
+            with self.ranks.sync_errors():
                 if self.recorder:
                     self.recorder.add_checkpoint(policy["step"], {POLICY: policy, TRAINING: whole_state(parts)})
 

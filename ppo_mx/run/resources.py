@@ -11,7 +11,7 @@ SMALL_PICTURE = 1024  # Up to this many numbers, a network's time goes into its 
 
 
 def _has_large_pictures(observations: ObservationCodec) -> bool:
-    return any(math.prod(observations.shapes[name]) > SMALL_PICTURE for name in observations.pictures)
+    return any(math.prod(observations.shapes[name]) > SMALL_PICTURE for name in observations.images)
 
 
 def choose_precision(config: Config, observations: ObservationCodec) -> str:

@@ -10,7 +10,7 @@ from ppo_mx.analysis.runs import Run
 from ppo_mx.config import Config, references
 from ppo_mx.config.changes import compare_with_training
 from ppo_mx.config.experiment import CODE_KEYS, Experiment, base_config, saved_code, with_defaults
-from ppo_mx.config.kinds import DISTRIBUTIONS
+from ppo_mx.config.setting_types import DISTRIBUTIONS
 from ppo_mx.config.user_code import CHECKOUT
 from ppo_mx.envs.open import evaluates_natively
 from ppo_mx.envs.probe import probe_env
@@ -80,7 +80,7 @@ class SavedAgent:
         experiment = Experiment.from_data(self.settings, code, self.supplied).replace(**changes)
         if changes:
             with code.in_use():
-                experiment = experiment.settled()
+                experiment = experiment.validated()
                 compare_with_training(self.policy, experiment.to_data(), "This command")
         return experiment
 

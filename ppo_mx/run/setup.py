@@ -44,10 +44,10 @@ def run_job(job: Job, ranks: Ranks, passed_callbacks: Sequence[Callback] = ()) -
     experiment, folder, interrupts = job.experiment, job.folder, Interrupts()
     speaks, neighbours = ranks.is_leader and not job.quiet, ranks.on_this_host()
     with job.experiment.code.in_use(), ranks.own_cores() as cores, ExitStack() as cleanup:
-        with ranks.together():
+        with ranks.sync_errors():
             if job.resuming and ranks.is_leader:
                 cleanup.enter_context(folder.lock())
-        with ranks.together():
+        with ranks.sync_errors():
             checkpoint, edits = _read_checkpoint(job) if job.resuming else ([], [])
             if job.resuming and speaks and experiment.code.changed_paths():
                 announcement.announce_code(experiment)  # before the saved copy can crash again
@@ -57,7 +57,7 @@ def run_job(job: Job, ranks: Ranks, passed_callbacks: Sequence[Callback] = ()) -
             callbacks = checked_callbacks(getattr(experiment.import_module(), "callbacks", ()))
         refuse_disagreement(ranks, experiment, checkpoint, env.data, source.checksum if source else None)
         spaces = ranks.gather(source.spaces if source else env.spaces)[0]
-        with ranks.together():
+        with ranks.sync_errors():
             machine = Machine(cores, neighbours.index(ranks.index))
             trainer, chosen = _build_trainer(
                 experiment, env, spaces, not checkpoint, ranks, machine, interrupts, cleanup
@@ -69,7 +69,7 @@ def run_job(job: Job, ranks: Ranks, passed_callbacks: Sequence[Callback] = ()) -
                 goal = "total_steps" if step >= config.total_steps else "target_return"
                 say(f"{folder.path} is finished: at step {step:,} it has reached its {goal}.")
             return
-        with ranks.together():
+        with ranks.sync_errors():
             _refuse_idle_steps(config)
 
         start = {"step": step, "resumed": job.resuming, "fresh_episodes": sorted(set(ranks.concatenate(fresh_reasons)))}

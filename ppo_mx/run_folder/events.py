@@ -7,7 +7,7 @@ from tensorboardX import summary
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import RecordWriter
 
-from ppo_mx.config.kinds import as_typed
+from ppo_mx.config.setting_types import to_flag
 from ppo_mx.run_folder.files import writing
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.run_folder.tables import Row
@@ -25,7 +25,7 @@ class EventLog:
         self._write(file_version="brain.Event:2")
         self._write(step=0, session_log=SessionLog(status=SessionLog.START))  # An open TensorBoard starts over.
         hyperparameters = {
-            name: value if isinstance(value, int | float) else as_typed(value)
+            name: value if isinstance(value, int | float) else to_flag(value)
             for name, value in settings.items()
             if name != "module_files"
         }

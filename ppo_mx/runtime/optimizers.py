@@ -8,7 +8,7 @@ import numpy as np
 
 from ppo_mx.arrays import Arrays
 from ppo_mx.config import Config
-from ppo_mx.config.kinds import OPTIMIZERS
+from ppo_mx.config.setting_types import OPTIMIZERS
 from ppo_mx.parallel.ranks import ALONE, Ranks, split_evenly
 from ppo_mx.runtime.buffers import FlatArrays
 from ppo_mx.runtime.flat_optimizer import MOMENTS, FlatOptimizer

@@ -16,7 +16,7 @@ from ppo_mx.run_folder.folder import RunFolder
 
 def write_run(name, score, capped=0, kind=AtariConfig, changed=None, **settings):
     """With a score as the first releases wrote it."""
-    folder, experiment = RunFolder(Path("runs", name)), Experiment(kind(**{"total_steps": 20} | settings)._settled())
+    folder, experiment = RunFolder(Path("runs", name)), Experiment(kind(**{"total_steps": 20} | settings)._validated())
     folder.path.mkdir(parents=True)
     folder.write_experiment(experiment.to_data(), experiment.code)
     folder.metrics.path.write_text(f"step,episodes,return_mean\n10,5,0\n20,10,{score}\n")

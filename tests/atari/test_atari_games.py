@@ -106,13 +106,13 @@ def test_a_lost_life_leaves_the_bricks():
     ],
 )
 def test_game_names(name, rom, sticky):
-    assert (find_game(name).rom, AtariConfig(env=name)._settled().sticky_actions) == (rom, sticky)
+    assert (find_game(name).rom, AtariConfig(env=name)._validated().sticky_actions) == (rom, sticky)
 
 
 @pytest.mark.parametrize("name", ["Qbert-v4", "Qbert-v0", "SpaceInvadersDeterministic-v4"])
 def test_an_id_with_another_frame_skip_is_refused(name):
     with pytest.raises(ppo_mx.InputError, match="stands for a frame skip of"):
-        AtariConfig(env=name)._settled()
+        AtariConfig(env=name)._validated()
 
 
 @pytest.mark.slow

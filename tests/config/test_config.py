@@ -6,8 +6,8 @@ from command import SHIPPED
 from ppo_mx import Config, InputError, Schedule
 from ppo_mx.cli.flags import parse_settings
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.config.kinds import as_typed, setting_kinds
 from ppo_mx.config.schedules import value_at
+from ppo_mx.config.setting_types import field_types, to_flag
 from ppo_mx.config.user_code import UserCode
 
 
@@ -60,8 +60,8 @@ def test_a_linear_schedule(step, epsilon):
 
 @pytest.mark.parametrize("preset", SHIPPED.names())
 def test_a_preset_survives_json_and_flags(preset):
-    data = SHIPPED.find(preset).settled().to_data()
+    data = SHIPPED.find(preset).validated().to_data()
     saved = Experiment.from_data(json.loads(json.dumps(data)), UserCode())
     config = saved.config
     assert saved.to_data() == data
-    assert config.replace(**{name: as_typed(getattr(config, name)) for name in setting_kinds(type(config))}) == config
+    assert config.replace(**{name: to_flag(getattr(config, name)) for name in field_types(type(config))}) == config

@@ -17,8 +17,8 @@ from ppo_mx.analysis.runs import Run
 from ppo_mx.cli.flags import parse_settings
 from ppo_mx.cli.grid import read_seeds
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.config.kinds import as_typed, setting_kinds
 from ppo_mx.config.schedules import scheduled_values, value_at
+from ppo_mx.config.setting_types import field_types, to_flag
 from ppo_mx.config.user_code import UserCode
 from ppo_mx.run_folder.folder import RunFolder
 
@@ -45,7 +45,7 @@ def text(rng):
 
 
 def test_flags_give_a_config_that_round_trips():
-    rng, names, accepted = random.Random(0), list(setting_kinds(AtariConfig)), 0
+    rng, names, accepted = random.Random(0), list(field_types(AtariConfig)), 0
     for _ in range(4000):
         name = rng.choice([rng.choice(names), "epsilon", "learning_rate", "env_kwargs"])
         with suppress(InputError):
@@ -54,7 +54,7 @@ def test_flags_give_a_config_that_round_trips():
             assert repr(Experiment.from_data(saved, UserCode()).config) == repr(config)
             assert np.isfinite(list(scheduled_values(config, 7).values())).all()
             if name != "label":  # which may be the word none
-                assert repr(getattr(config.replace(**{name: as_typed(getattr(config, name))}), name)) == repr(
+                assert repr(getattr(config.replace(**{name: to_flag(getattr(config, name))}), name)) == repr(
                     getattr(config, name)
                 )
             accepted += 1
@@ -82,7 +82,7 @@ def test_edited_json(train, name):
         (folder.path / name).write_text(json.dumps(data) if rng.random() < 0.9 else text(rng))
         with suppress(InputError):
             Run.read(folder)
-            assert isinstance(folder.read_experiment().settled().config, Config)
+            assert isinstance(folder.read_experiment().validated().config, Config)
             opened += 1
     assert opened > 30
 

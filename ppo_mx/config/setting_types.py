@@ -189,12 +189,12 @@ def _readable(hint: Any) -> Any:
     return kind if len(bare) == len(options) else kind | None
 
 
-def _setting_kinds(config_class: type) -> dict[str, Any]:
+def _field_types(config_class: type) -> dict[str, Any]:
     hints = typing.get_type_hints(config_class, include_extras=True)
     return {field.name: _readable(hints[field.name]) for field in dataclasses.fields(config_class)}
 
 
-setting_kinds: Callable[[type], dict[str, Any]] = functools.cache(_setting_kinds)
+field_types: Callable[[type], dict[str, Any]] = functools.cache(_field_types)
 
 
 def admits(kind: Any, wanted: Any) -> bool:
@@ -203,7 +203,7 @@ def admits(kind: Any, wanted: Any) -> bool:
 
 
 def _scheduled_settings(config_class: type) -> list[str]:
-    return [name for name, kind in setting_kinds(config_class).items() if admits(kind, Schedule)]
+    return [name for name, kind in field_types(config_class).items() if admits(kind, Schedule)]
 
 
 scheduled_settings: Callable[[type], list[str]] = functools.cache(_scheduled_settings)
@@ -238,17 +238,17 @@ def _tagged(value: Any) -> Any:
     return value
 
 
-def plain(value: Any, name_code: Callable[[Any], str] = repr, kind: Any = None) -> Any:
+def to_json(value: Any, name_code: Callable[[Any], str] = repr, kind: Any = None) -> Any:
     """A setting as JSON holds it."""
     if isinstance(value, Schedule):
         if value.corners:
-            return [f"{as_typed(level)}@{step}" for step, level in value._points()]
+            return [f"{to_flag(level)}@{step}" for step, level in value._points()]
         parts = (value.start, value.end, value.duration, None if value.shape == "linear" else value.shape)
         return [part for part in parts if part is not None]
     if kind is Keywords:
         return _tagged(value)
     if isinstance(value, list | tuple):
-        return [plain(item, name_code) for item in value]
+        return [to_json(item, name_code) for item in value]
     if value is None or type(value) in (bool, int, float, str):
         return value
     return name_code(value) if callable(value) else to_jsonable_python(value)
@@ -259,7 +259,7 @@ def _keyword_as_typed(value: Any) -> str:
     return value if is_word else str(value).lower() if value is None or isinstance(value, bool) else repr(value)
 
 
-def as_typed(value: Any) -> str:
+def to_flag(value: Any) -> str:
     """A setting as it is typed after its flag."""
     if isinstance(value, dict):
         value = _storable(value)
@@ -268,9 +268,9 @@ def as_typed(value: Any) -> str:
             if _read_keywords(pairs) == value:
                 return pairs
         return repr(value)
-    value = plain(value)
+    value = to_json(value)
     if isinstance(value, list):
-        return ",".join(map(as_typed, value)) or "[]"
+        return ",".join(map(to_flag, value)) or "[]"
     if isinstance(value, float):
         return f"{value:.12g}" if float(f"{value:.12g}") == value else repr(value)
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -1,5 +1,6 @@
 """The agent: a model and the statistics around it. This is all that a saved policy holds."""
 
+import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -170,6 +171,12 @@ class Agent:
             self.baseline.fit(vectors, rollout.flat(rollout.times), value_targets, ranks)
         for name, normalizer in self.normalizers.items():
             normalizer.update(rollout.flat(rollout.inputs[name]), ranks)
+
+    def check_network(self) -> None:
+        importlib.import_module("ppo_mx.run.checks").check_network(self)  # SHIM
+
+    def check_traces_unchanged(self) -> None:
+        importlib.import_module("ppo_mx.run.checks").check_network_is_unchanged(self)  # SHIM
 
     def parts(self) -> dict[str, Any]:
         """All that has a state, by its name in a policy file."""

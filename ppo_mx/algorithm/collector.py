@@ -6,14 +6,30 @@ from typing import Any
 
 import numpy as np
 
+from ppo_mx import seeds
 from ppo_mx.algorithm.actors import ALL, Actors, EnvError
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.transitions import Episode, Transitions
 from ppo_mx.arrays import STATES, Arrays, frozen, row_count, stack, take
-from ppo_mx.envs.interface import Envs
+from ppo_mx.config import Config
+from ppo_mx.envs.interface import EnvPlan, Envs
+from ppo_mx.envs.open import prefers_vector_env
+from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
-from ppo_mx.parallel.ranks import split_evenly
+from ppo_mx.parallel.ranks import ALONE, Ranks, split_evenly
 from ppo_mx.runtime.interface import Runtime
+
+
+def plan_envs(
+    config: Config, ranks: Ranks = ALONE, threads: int = 1, spaces: Spaces | None = None, is_new_run: bool = True
+) -> EnvPlan:
+    if config._env_count < ranks.count:
+        raise InputError(f"{ranks.count} workers cannot share {config._env_count} envs. Raise num_envs or paths.")
+    max_steps = config.max_path_length if config.paths else None
+    indices, prefers_vector = ranks.share(config._env_count), prefers_vector_env(config)
+    return EnvPlan(
+        indices, config.seed, seeds.Stream.TRAINING, max_steps, threads, spaces, (), prefers_vector, is_new_run
+    )
 
 
 class Collector:

@@ -6,14 +6,14 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from ppo_mx import seeds
+from ppo_mx import seeds, trees
 from ppo_mx.algorithm.advantages import explained_variance
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.auxiliary import AuxiliaryPhase
+from ppo_mx.algorithm.auxiliary import AuxiliaryPhase, merged_rollouts
 from ppo_mx.algorithm.collector import Collector
 from ppo_mx.algorithm.fitting import Fitter
 from ppo_mx.algorithm.learner import Learner, ppo_update
-from ppo_mx.algorithm.metrics import checked_metrics
+from ppo_mx.algorithm.metrics import EpisodeLog, checked_metrics
 from ppo_mx.algorithm.targets import Targets, fill_values
 from ppo_mx.algorithm.transitions import Transitions
 from ppo_mx.config import references
@@ -21,6 +21,7 @@ from ppo_mx.envs.interface import Envs
 from ppo_mx.errors import InputError
 from ppo_mx.parallel.ranks import ALONE, Ranks
 from ppo_mx.runtime.interface import Runtime
+from ppo_mx.runtime.optimizers import merged
 
 OPEN_STEPS = ("rollout_hook", "advantage_function", "update_function", "loss_function")
 
@@ -40,8 +41,62 @@ class PPO:
         self.targets = Targets(agent, ranks)
         self.fitter = Fitter(agent, runtime, ranks, is_stopping)
         self.auxiliary = AuxiliaryPhase()
+        self.envs = envs
+        self.episode_log = EpisodeLog(self.config.info_keys)
 
-    def iterate(self, step: int) -> tuple[Transitions, dict[str, Any]]:
+    @property
+    def step(self) -> int:
+        return self.episode_log.step
+
+    def start(self) -> None:
+        self.collector.start()
+
+    def has_reached_target(self) -> bool:
+        return self.episode_log.has_reached(self.config.target_return)
+
+    def iterate(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        step, began = self.step, perf_counter()
+        rollout, metrics = self._iterate(step)
+        episodes = self.episode_log.add(rollout, self.ranks)
+        speed = (self.step - step) / (perf_counter() - began)
+        return self.episode_log.metrics() | metrics | {"steps_per_second": speed}, episodes
+
+    def state(self) -> dict[str, Any]:
+        """This rank's part of all but the agent's own state."""
+        return {
+            "tally": self.episode_log.state(),
+            "optimizers": self.fitter.state(),
+            "last_metrics": self.targets.last_metrics,
+            "user_states": [trees.copied(self.targets.user_state, "state")],
+            "auxiliary": self.auxiliary.rollouts,
+            "envs": self.collector.state(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> list[str]:
+        """From a `whole_state`. Return why any episodes began afresh."""
+        user_states = state["user_states"]
+        if len(user_states) not in (1, self.ranks.count):
+            count = len(user_states)
+            raise InputError(f"Each of {count} workers has a learner.state of its own. Resume with --workers {count}.")
+        self.episode_log.restore(state["tally"])
+        self.fitter.restore(state["optimizers"])
+        self.targets.user_state = user_states[self.ranks.index % len(user_states)]
+        self.targets.last_metrics = state["last_metrics"]
+        self.auxiliary.restore(state["auxiliary"], self.ranks)
+        return self.collector.restore(state["envs"])
+
+    @staticmethod
+    def merge_states(parts: list[dict[str, Any]]) -> dict[str, Any]:
+        """From every rank's `Trainer.state`. It depends on their number only if the user's states differ."""
+        first, *others = user_states = [part["user_states"][0] for part in parts]
+        return parts[0] | {
+            "envs": [env for part in parts for env in part["envs"]],
+            "auxiliary": merged_rollouts([part["auxiliary"] for part in parts]),
+            "optimizers": merged([part["optimizers"] for part in parts]),
+            "user_states": [first] if all(trees.same(first, other) for other in others) else user_states,
+        }
+
+    def _iterate(self, step: int) -> tuple[Transitions, dict[str, Any]]:
         config, began = self.config, perf_counter()
         rng = seeds.generator(config.seed, seeds.Stream.TRAINING, step, self.ranks.index)
         self.fitter.begin(step, rng)

@@ -1,24 +1,27 @@
-"""The settings that Atari adds."""
+"""The settings that Atari adds, and what ppo_mx needs to know about the games."""
 
+# ruff: noqa: RUF009  (`setting` returns a dataclass field)
+
+import csv
+import functools
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from atari.games import find_game, title_of
-from atari.scores import reference_scores
 from ppo_mx import Config, InputError
-from ppo_mx.config.setting_types import Count, CountOrZero, Factory, Fraction, Margins
+from ppo_mx.config.metadata import setting
+from ppo_mx.config.setting_types import Count, CountOrZero, Factory, Fraction, Margins, field_types
+from ppo_mx.config.settings import Suite
 from ppo_mx.envs.open import evaluates_natively
 
-SCREEN_HEIGHT, SCREEN_WIDTH = 210, 160
-MAX_FRAME_STACK, MAX_GAMES = 256, 1024
-RULES = (
-    *("full_action_space", "sticky_actions", "noop_max", "frame_skip", "max_frames"),
-    *("fire_on_reset", "fire_first_action", "fresh_start_on_life_loss"),
-)
-PREPROCESSING = (
-    *(*RULES, "mode", "difficulty"),
-    *("max_pool", "grayscale", "frame_height", "frame_width", "crop", "frame_stack"),
-)
+SCREEN_HEIGHT = 210
+SCREEN_WIDTH = 160
+MAX_FRAME_STACK = 256
+MAX_GAMES = 1024
+MAX_COUNTER = 2**31 - 2  # The emulator counts in 32 bits.
+NOT_PREPROCESSING = ("backend", "clip_rewards", "root_rewards", "terminal_on_life_loss")
+"""The Atari settings that change nothing that a policy sees."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,21 +38,21 @@ class AtariConfig(Config):
     eval_max_steps: Count = 108_000
     """An evaluation game is cut at this many steps, unless max_frames cuts it first."""
 
-    backend: Literal["native", "wrappers"] = "native"
+    backend: Literal["native", "wrappers"] = setting("native", role="protocol")
     """Play on ale-py's C++ vector env, or on atari/wrappers.py, which you can edit."""
-    full_action_space: bool = False
+    full_action_space: bool = setting(False, role="protocol")
     """Offer all 18 actions, and not only those that do something in this game."""
-    mode: CountOrZero | None = None
+    mode: CountOrZero | None = setting(None, role="task")
     """The game's variant. ale-py's vector env cannot set one, so it is played on the wrappers."""
-    difficulty: CountOrZero | None = None
+    difficulty: CountOrZero | None = setting(None, role="task")
     """The console's difficulty switches. These too need the wrappers."""
-    noop_max: CountOrZero = 30
+    noop_max: CountOrZero = setting(30, role="protocol", limit=MAX_COUNTER)
     """A game begins after a random number of idle frames, fewer than this."""
-    fire_on_reset: bool = True
+    fire_on_reset: bool = setting(True, role="protocol")
     """Press FIRE at the start of a game."""
-    fire_first_action: bool = True
+    fire_first_action: bool = setting(True, role="protocol")
     """With fire_on_reset and sticky actions, which may swallow that press, a game's first action is FIRE too."""
-    frame_skip: Count = 4
+    frame_skip: Count = setting(4, role="protocol", limit=MAX_COUNTER)
     """Frames for which an action is held."""
     max_pool: bool = True
     """Observe the pixel-wise maximum of the last two frames, as sprites flicker."""
@@ -69,11 +72,11 @@ class AtariConfig(Config):
     """Without clip_rewards, the learner sees each reward's signed square root."""
     terminal_on_life_loss: bool = True
     """The learner sees a lost life as an episode's end. The game goes on."""
-    fresh_start_on_life_loss: bool = False
+    fresh_start_on_life_loss: bool = setting(False, role="protocol")
     """Begin each life as a game begins: older frames are blank, and with fire_on_reset the first action is FIRE."""
-    max_frames: Count = 108_000
+    max_frames: Count = setting(108_000, role="protocol", limit=MAX_COUNTER)
     """A game is cut at this many frames."""
-    sticky_actions: Fraction | None = None
+    sticky_actions: Fraction | None = setting(None, role="protocol")
     """The chance that a frame repeats the last action. None means 0.25 for a -v5 or -v0 id, and otherwise 0."""
 
     def _validated(self) -> "AtariConfig":
@@ -91,48 +94,85 @@ class AtariConfig(Config):
             raise InputError(
                 f"frame_height and frame_width cannot exceed the screen's {SCREEN_HEIGHT} and {SCREEN_WIDTH}."
             )
-        if sum(self.crop[:2]) >= self.frame_height or sum(self.crop[2:]) >= self.frame_width:
+        top, bottom, left, right = self.crop
+        if top + bottom >= self.frame_height or left + right >= self.frame_width:
             raise InputError(f"crop {self.crop} leaves nothing of a {self.frame_height}x{self.frame_width} frame.")
         if self.frame_stack > MAX_FRAME_STACK or self.num_envs > MAX_GAMES:
             raise InputError(f"On Atari the limits are a frame_stack of {MAX_FRAME_STACK} and {MAX_GAMES:,} num_envs.")
         if self.root_rewards and self.clip_rewards:
             raise InputError("root_rewards would do nothing to clipped rewards. Set --clip-rewards false.")
-        if max(self.max_frames, self.noop_max, self.frame_skip) >= 2**31 - 1:
-            raise InputError("max_frames, noop_max and frame_skip must fit the emulator's 32-bit counters.")
-        return self if self.sticky_actions is not None else self.replace(sticky_actions=game.sticky_actions or 0.0)
+        if self.sticky_actions is None:
+            return self.replace(sticky_actions=game.sticky_actions or 0.0)
+        return self
 
     def _changed(self, **settings: Any) -> "AtariConfig":
-        """A new id's version decides the sticky actions, unless they have been chosen apart from the old id."""
+        """Let a new id's version decide the sticky actions, unless they were chosen apart from the old id."""
         changed = super()._changed(**settings)
         if changed.env == self.env or "sticky_actions" in settings or self.env_factory != AtariConfig.env_factory:
             return changed
-        stated, implied = find_game(changed.env).sticky_actions, find_game(self.env).sticky_actions or 0.0
-        return (
-            changed.replace(sticky_actions=stated) if stated is not None and self.sticky_actions == implied else changed
-        )
+        of_new_id = find_game(changed.env).sticky_actions
+        of_old_id = find_game(self.env).sticky_actions or 0.0
+        if of_new_id is not None and self.sticky_actions == of_old_id:
+            return changed.replace(sticky_actions=of_new_id)
+        return changed
 
-    def _env_name(self, built: str) -> str:
-        return title_of(find_game(self.env).rom) if built == "Emulator" else built
-
-    def _env_details(self) -> str:
-        backend = "ale-py's vector env" if evaluates_natively(self) else "atari/wrappers.py"
-        backend = backend if self.env_factory == AtariConfig.env_factory else "your env_factory"
-        return f" (frame skip {self.frame_skip}, sticky actions {self.sticky_actions:g}, {backend})"
+    @property
+    def _suite(self) -> "AtariSuite":
+        return AtariSuite(self)
 
     @property
     def _fires_again(self) -> bool:
+        """Whether a game's first action is FIRE, since sticky actions may have swallowed the press at its start."""
         return self.fire_first_action and bool(self.sticky_actions)
 
-    def _has_pausable_envs(self) -> bool:
-        return self.backend == "native" and self.mode is None and self.difficulty is None
 
-    def _protocol(self) -> list[str]:
-        return [*super()._protocol(), *RULES, "backend"]
+class AtariSuite(Suite):
+    """The Atari games, as ppo_mx sees them."""
 
-    def _preprocessing(self) -> dict[str, Any]:
-        settled = self._validated()
-        return {"rom": find_game(self.env).rom, **{name: getattr(settled, name) for name in PREPROCESSING}}
+    name = "atari"
+    source_folder = Path(__file__).parent
+    config: AtariConfig
 
-    def _benchmark_task(self) -> tuple[str, tuple[float, float] | None] | None:
-        title = title_of(find_game(self.env).rom)
+    def env_name(self, built: str) -> str:
+        if built == "Emulator":
+            return self._title()
+        return built
+
+    def env_details(self) -> str:
+        config = self.config
+        if config.env_factory != AtariConfig.env_factory:
+            backend = "your env_factory"
+        elif evaluates_natively(config):
+            backend = "ale-py's vector env"
+        else:
+            backend = "atari/wrappers.py"
+        return f" (frame skip {config.frame_skip}, sticky actions {config.sticky_actions:g}, {backend})"
+
+    def has_pausable_envs(self) -> bool:
+        config = self.config
+        return config.backend == "native" and config.mode is None and config.difficulty is None
+
+    def preprocessing(self) -> dict[str, Any]:
+        config = self.config._validated()
+        preprocessing = {"rom": find_game(config.env).rom}
+        for name in field_types(AtariConfig):
+            if name not in field_types(Config) and name not in NOT_PREPROCESSING:
+                preprocessing[name] = getattr(config, name)
+        return preprocessing
+
+    def benchmark_task(self) -> tuple[str, tuple[float, float] | None]:
+        title = self._title()
         return title, reference_scores().get(title)
+
+    def _title(self) -> str:
+        return title_of(find_game(self.config.env).rom)
+
+
+@functools.cache
+def reference_scores() -> dict[str, tuple[float, float]]:
+    """Return the scores of random play and of a human on each of the 57 games.
+
+    They are those of Wang et al. 2016 (arXiv:1511.06581), with no-op starts, as DeepMind's dqn_zoo lists them.
+    """
+    with Path(__file__).with_name("scores.csv").open(encoding="utf-8") as file:
+        return {row["game"]: (float(row["random"]), float(row["human"])) for row in csv.DictReader(file)}

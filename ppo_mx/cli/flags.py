@@ -10,7 +10,7 @@ import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from ppo_mx import Config, Schedule
-from ppo_mx.config.other_names import suggest_setting
+from ppo_mx.config.metadata import suggest_setting
 from ppo_mx.config.setting_types import admits, field_types, to_flag
 from ppo_mx.errors import InputError
 
@@ -66,7 +66,7 @@ def _flag_names(kind: type) -> set[str]:
 def _refuse_unknown_flags(arguments: Sequence[str], known: set[str]) -> None:
     for name in map(_flag_name, arguments):
         if name and name not in known:
-            raise InputError(f"There is no flag --{name}.{suggest_setting(name, known, as_flag=True)}")
+            raise InputError(f"There is no flag --{name}.{suggest_setting(name, Config, _dashed, known)}")
 
 
 def parse_options(kind: type[Options], command: str, arguments: Sequence[str]) -> Options:
@@ -145,3 +145,7 @@ def split_assignment(text: str, flag: str) -> tuple[str, str]:
     if not equals:
         raise InputError(f"{flag} takes NAME=VALUE, not {text!r}.")
     return name.strip().replace("-", "_"), value
+
+
+def _dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")

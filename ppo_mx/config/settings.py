@@ -1,11 +1,29 @@
-"""Every setting of a run. The text under each field is its flag's help."""
+"""Every setting of a run.
+
+The text under a field is its flag's help, and a comment heads a topic. `setting` gives a field its default and any
+further facts, which `Metadata` in metadata.py explains.
+"""
+
+# ruff: noqa: RUF009  (`setting` returns a dataclass field)
 
 import dataclasses
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from ppo_mx.config.limits import check_limits
-from ppo_mx.config.other_names import suggest_setting
+from ppo_mx.config.metadata import (
+    CONTINUOUS_ACTIONS,
+    GAUSSIAN_ACTIONS,
+    IMAGES,
+    MEMORY,
+    NAMED_ENV,
+    OUR_NETWORK,
+    check_limits,
+    having,
+    setting,
+    suggest_setting,
+)
+from ppo_mx.config.metadata import setting_names as setting_names
 from ppo_mx.config.schedules import highest
 from ppo_mx.config.setting_types import (
     Count,
@@ -33,6 +51,7 @@ from ppo_mx.errors import InputError
 Activation = Literal[
     "relu", "tanh", "sigmoid", "softrelu", "softsign", "leaky_relu", "prelu", "elu", "selu", "gelu", "swish"
 ]
+FEWEST_VALUE_BINS = 21
 ConfigT = TypeVar("ConfigT", bound="Config")
 
 
@@ -41,37 +60,37 @@ class Config:
     """The settings of a run, as keywords. A step is one agent decision, summed over envs."""
 
     # The run
-    env: str = "CartPole-v1"
+    env: str = setting("CartPole-v1", role="task", needs=[NAMED_ENV], aliases=["env_id"])
     """A Gymnasium id, or module:Id. With an env factory, a name that the factory may read."""
-    env_factory: Factory | None = None
+    env_factory: Factory | None = setting(None, role="task")
     """A function or class that builds an env, a vector env or a PettingZoo ParallelEnv, as module:attribute."""
-    vector_env: Literal["none", "gymnasium", "envpool"] = "none"
+    vector_env: Literal["none", "gymnasium", "envpool"] = setting("none", role="task")
     """Step all envs at once, with the env's own vector entry point or with EnvPool. Resuming is then not exact."""
-    env_kwargs: Keywords = field(default_factory=dict, hash=False)
+    env_kwargs: Keywords = setting({}, role="task")
     """Keyword arguments for gymnasium.make or the env factory, as in is_slippery=false,map_name=8x8."""
-    env_wrappers: Wrappers = ()
+    env_wrappers: Wrappers = setting((), role="task", aliases=["env_wrapper", "wrapper_class"])
     """Wrappers to put around each env, innermost first: classes, functions or module:attribute references."""
-    seed: CountOrZero = 1
+    seed: CountOrZero = setting(1, role="seed")
     """Fixes the first weights, every episode and every sampled action."""
-    total_steps: Count = 1_000_000
+    total_steps: Count = setting(1_000_000, aliases=["total_timesteps", "n_timesteps"])
     """Training ends with the iteration that reaches this step."""
     target_return: float | None = None
     """End early once return_mean, over at least 10 episodes, reaches this."""
     init_from: Location | None = None
     """Start from the weights and statistics of this run folder or policy file."""
-    label: str | None = None
+    label: str | None = setting(None, role="logging", aliases=["exp_name"])
     """The run's name in plots and tables."""
 
     # Collection
-    num_envs: Count = 8
+    num_envs: Count = setting(8, limit=65_536, aliases=["n_envs"])
     """Envs that run side by side, over all workers."""
-    horizon: Count = 128
+    horizon: Count = setting(128, needs=[having("paths", None)], aliases=["n_steps", "num_steps"])
     """Steps of each env in one rollout."""
     paths: Count | None = None
     """Collect this many whole episodes for each update, in place of a fixed horizon."""
-    max_path_length: Count = 1000
+    max_path_length: Count = setting(1000, needs=[having("paths")])
     """With paths, an episode is cut at this many steps."""
-    scale_rewards: bool = False
+    scale_rewards: bool = setting(False, fixed=True, aliases=["norm_reward"])
     """Divide rewards by the running deviation of the discounted return."""
     rollout_hook: Factory | None = None
     """Your function that sees each rollout before its targets are made. It may change rewards and add fields."""
@@ -79,37 +98,37 @@ class Config:
     """Keys of every step's info, which your functions read as rollout.info[KEY]."""
 
     # Observations
-    normalize_observations: bool = False
-    """Standardise vector observations by their running mean and deviation. Pictures are left alone."""
-    observation_clip: Positive = 10.0
+    normalize_observations: bool = setting(False, shapes_actions=True, aliases=["norm_obs", "normalize"])
+    """Standardise vector observations by their running mean and deviation. Images are left alone."""
+    observation_clip: Positive = setting(10.0, shapes_actions=True)
     """Standardised numbers are cut at this many deviations, so that a rare one cannot swamp the rest. Not bytes."""
-    normalize_pictures: bool | None = None
-    """Standardise each pixel by its running mean and deviation. None means only in small pictures."""
-    picture_layout: Literal["auto", "channels_first", "channels_last", "flat"] = "auto"
-    """Where a picture has its channels. Auto takes the last axis if that is the shortest, and flat makes a vector."""
-    observation_scale: Positive | None = None
-    """Our networks multiply their input by this. None means 1/255 for uint8 pictures, and otherwise 1."""
-    drop_observations: Names = ()
+    normalize_pictures: bool | None = setting(None, shapes_actions=True, needs=[IMAGES])
+    """Standardise each pixel by its running mean and deviation. None means only in small images."""
+    picture_layout: Literal["auto", "channels_first", "channels_last", "flat"] = setting("auto", fixed=True)
+    """Where an image has its channels. Auto takes the last axis if that is the shortest, and flat makes a vector."""
+    observation_scale: Positive | None = setting(None, shapes_actions=True, needs=[OUR_NETWORK])
+    """Our networks multiply their input by this. None means 1/255 for uint8 images, and otherwise 1."""
+    drop_observations: Names = setting((), shapes_actions=True)
     """Parts of a Dict or Tuple observation to leave out, such as mission."""
-    flatten_observations: bool = True
-    """Join the parts of a Dict or Tuple without pictures into one vector. Otherwise a block gets them by name."""
+    flatten_observations: bool = setting(True, shapes_actions=True)
+    """Join the parts of a Dict or Tuple without images into one vector. Otherwise a block gets them by name."""
 
     # Exploration
-    epsilon: ScheduledFraction = 0.0
+    epsilon: ScheduledFraction = setting(0.0, float32=True)
     """The chance of a uniformly random action. Discrete actions only."""
     epsilon_rule: Literal["mixture", "greedy"] = "mixture"
     """Otherwise sample the policy (mixture, exact PPO) or take its best action (greedy, off-policy)."""
-    action_masks: bool = False
+    action_masks: bool = setting(False, fixed=True)
     """Take only legal actions, which info["action_mask"] or the env's action_masks() gives."""
-    distribution: Distribution = "gaussian"
+    distribution: Distribution = setting("gaussian", shapes_actions=True, needs=[CONTINUOUS_ACTIONS])
     """The distribution of continuous actions: gaussian, beta, or a subclass of ppo_mx.distributions.Distribution."""
-    state_dependent_std: bool = False
+    state_dependent_std: bool = setting(False, shapes_actions=True, needs=[GAUSSIAN_ACTIONS])
     """The network gives the Gaussian's log standard deviations too, which are otherwise the same in every state."""
-    action_bounding: Literal["clip", "tanh"] = "clip"
+    action_bounding: Literal["clip", "tanh"] = setting("clip", shapes_actions=True, needs=[GAUSSIAN_ACTIONS])
     """How a Gaussian sample is brought into [-1, 1], which then maps to the action bounds."""
-    initial_log_std: float = 0.0
+    initial_log_std: float = setting(0.0, needs=[GAUSSIAN_ACTIONS], aliases=["log_std_init"])
     """The Gaussian's first log standard deviation. It is held within -5 and 2."""
-    gsde_interval: Count | None = None
+    gsde_interval: Count | None = setting(None, needs=[GAUSSIAN_ACTIONS], aliases=["use_sde", "sde_sample_freq"])
     """Make the Gaussian's noise a function of the state (gSDE), and draw a new function after this many steps."""
 
     # Targets
@@ -125,246 +144,294 @@ class Config:
     """The GAE weight in the value targets. None means gae_lambda."""
     fresh_advantages: bool = False
     """Before each further epoch, make the values, advantages and value targets again with the present weights."""
-    standardize_advantages: Literal["minibatch", "rollout", "none"] = "minibatch"
+    standardize_advantages: Literal["minibatch", "rollout", "none"] = setting(
+        "minibatch", aliases=["normalize_advantage", "norm_adv"]
+    )
     """The samples over which advantages get mean 0 and deviation 1."""
-    baseline: Literal["critic", "fitted"] = "critic"
+    baseline: Literal["critic", "fitted"] = setting("critic", fixed=True)
     """Take values from the network, or from a ridge regression refitted to each rollout."""
-    baseline_ridge: Positive = 1e-5
+    baseline_ridge: Positive = setting(1e-5, needs=[having("baseline", "fitted")])
     """The fitted baseline's penalty on its squared coefficients."""
 
     # Loss
     loss_function: Factory | None = None
     """Your function of (F, data, config) that gives the loss and its terms. None means ppo_mx.ppo_loss."""
-    clip_range: Scheduled = 0.2
+    clip_range: Scheduled = setting(0.2, aliases=["clip_coef"])
     """How far from 1 the probability ratio may move before its gradient is cut."""
-    value_clip_range: Scheduled | None = None
+    value_clip_range: Scheduled | None = setting(None, aliases=["clip_range_vf", "clip_vloss"])
     """How far a value may move before its gradient is cut, in the learner's reward units."""
     value_loss: Literal["squared", "huber"] = "squared"
     """The error of a value against its target."""
-    huber_delta: Positive = 1.0
+    huber_delta: Positive = setting(1.0, float32=True, needs=[having("value_loss", "huber", unless="loss_function")])
     """The error at which the Huber loss turns from quadratic to linear."""
-    value_bins: Count | None = None
+    value_bins: Count | None = setting(None, limit=4_096, fixed=True)
     """The value is the mean of a distribution over this many bins, trained by HL-Gauss. It needs scale_rewards."""
-    value_weight: Scheduled = 0.5
+    value_weight: Scheduled = setting(0.5, float32=True, aliases=["vf_coef"])
     """The value loss's weight."""
-    entropy_weight: Scheduled = 0.01
+    entropy_weight: Scheduled = setting(0.01, float32=True, aliases=["ent_coef"])
     """The entropy bonus's weight."""
 
     # Optimisation
     update_function: Factory | None = None
     """Your function of (learner, batch) that does an iteration's learning. None means ppo_mx.ppo_update."""
-    epochs: Count = 4
+    epochs: Count = setting(4, aliases=["n_epochs", "update_epochs"])
     """Passes over each rollout."""
-    minibatch_size: Count = 256
+    minibatch_size: Count = setting(256, needs=[having("num_minibatches", None)], aliases=["batch_size"])
     """The most samples in a minibatch. The rollout is split evenly, so none is dropped."""
     num_minibatches: Count | None = None
     """Split each rollout into this many minibatches, in place of minibatch_size."""
     auxiliary_interval: Count | None = None
     """After this many rollouts, train the value on them all again while the policy is held (PPG's auxiliary phase)."""
-    auxiliary_epochs: Count = 1
+    auxiliary_epochs: Count = setting(1, needs=[having("auxiliary_interval", unless="update_function")])
     """Passes over those rollouts."""
-    clone_weight: NonNegative = 1.0
+    clone_weight: NonNegative = setting(
+        1.0, float32=True, needs=[having("auxiliary_interval", unless="update_function")]
+    )
     """The weight of the KL that holds the policy in an auxiliary phase."""
-    optimizer: Optimizer = "adam"
+    optimizer: Optimizer = setting("adam", aliases=["optimizer_class"])
     """adam, rmsprop, sgd, soap, or a function or class that builds a Gluon optimiser."""
-    learning_rate: Scheduled = 3e-4
+    learning_rate: Scheduled = setting(3e-4, float32=True, aliases=["lr", "anneal_lr"])
     """The optimiser's step size."""
-    adam_beta1: Decay = 0.9
+    adam_beta1: Decay = setting(0.9, needs=[having("optimizer", "adam", "soap")])
     """The decay of the gradient's running mean, in adam and soap."""
-    adam_beta2: Decay = 0.999
+    adam_beta2: Decay = setting(0.999, needs=[having("optimizer", "adam", "soap")])
     """The decay of the squared gradient's running mean, in adam and soap."""
-    adam_epsilon: Positive = 1e-5
+    adam_epsilon: Positive = setting(1e-5, float32=True, needs=[having("optimizer", "adam", "soap", "rmsprop")])
     """Added to the denominator of adam and soap before bias correction, and under rmsprop's root."""
-    rmsprop_decay: Decay = 0.99
+    rmsprop_decay: Decay = setting(0.99, needs=[having("optimizer", "rmsprop")])
     """The decay of the squared gradient's running mean, in rmsprop."""
-    sgd_momentum: Decay = 0.0
+    sgd_momentum: Decay = setting(0.0, needs=[having("optimizer", "sgd")])
     """The momentum of sgd."""
-    weight_decay: NonNegative = 0.0
+    weight_decay: NonNegative = setting(0.0, float32=True)
     """This multiple of each weight is added to its gradient. soap takes it, times the rate, from the weight."""
     max_grad_norm: Positive | None = 0.5
     """Scale the gradient down to this global norm."""
     target_kl: Positive | None = None
     """Skip the rest of an update once a minibatch's approximate KL exceeds this."""
-    eager: bool = False
+    eager: bool = setting(False, role="hardware")
     """Run blocks and the loss as plain Gluon on NDArrays, in one process, so that print and breakpoint() work."""
 
     # Network
-    network: Literal["auto", "conv", "mlp"] = "auto"
-    """Auto is conv for pictures and mlp for anything else."""
-    network_factory: Factory | None = None
+    network: Literal["auto", "conv", "mlp"] = setting("auto", shapes_actions=True, aliases=["policy"])
+    """Auto is conv for images and mlp for anything else."""
+    network_factory: Factory | None = setting(None, fixed=True, aliases=["policy_kwargs", "features_extractor_class"])
     """A function or class that builds your own Gluon HybridBlock, as module:attribute."""
-    hidden_sizes: Sizes | None = None
-    """The dense layers' widths. None means 512 for conv, 128 for small pictures and 64,64 for mlp."""
-    value_hidden_sizes: Sizes | None = None
+    hidden_sizes: Sizes | None = setting(None, limit=65_536, fixed=True, needs=[OUR_NETWORK], aliases=["net_arch"])
+    """The dense layers' widths. None means 512 for conv, 128 for small images and 64,64 for mlp."""
+    value_hidden_sizes: Sizes | None = setting(None, limit=65_536, fixed=True, needs=[OUR_NETWORK])
     """Other widths for the value, which then has a trunk of its own."""
-    conv_filters: Sizes = (32, 64, 64)
+    conv_filters: Sizes = setting((32, 64, 64), limit=65_536, fixed=True, needs=[IMAGES, OUR_NETWORK])
     """Each convolution's number of filters."""
-    conv_kernels: Sizes = (8, 4, 3)
+    conv_kernels: Sizes = setting((8, 4, 3), limit=65_536, fixed=True, needs=[IMAGES, OUR_NETWORK])
     """Each convolution's kernel width."""
-    conv_strides: Sizes = (4, 2, 1)
+    conv_strides: Sizes = setting((4, 2, 1), limit=65_536, shapes_actions=True, needs=[IMAGES, OUR_NETWORK])
     """Each convolution's stride."""
-    residual_blocks: CountOrZero = 0
+    residual_blocks: CountOrZero = setting(0, limit=256, fixed=True, needs=[IMAGES, OUR_NETWORK])
     """Residual blocks after the convolutions, each of two 3x3 convolutions as wide as the last."""
-    center_pictures: bool = False
-    """The conv network subtracts each picture's mean and multiplies by 8. It helps on a plain, bright background."""
-    activation: Activation | None = None
+    center_pictures: bool = setting(False, shapes_actions=True, needs=[IMAGES, OUR_NETWORK])
+    """The conv network subtracts each image's mean and multiplies by 8. It helps on a plain, bright background."""
+    activation: Activation | None = setting(None, shapes_actions=True, needs=[OUR_NETWORK], aliases=["activation_fn"])
     """None means relu for conv and tanh for mlp."""
-    layer_norm: bool = False
+    layer_norm: bool = setting(False, shapes_actions=True, needs=[OUR_NETWORK])
     """Put LayerNorm between each dense layer and its activation."""
-    shared_trunk: bool | None = None
+    shared_trunk: bool | None = setting(None, fixed=True, needs=[OUR_NETWORK], aliases=["share_features_extractor"])
     """Whether policy and value share their layers. None means true for conv and false for mlp."""
-    central_critic: bool = False
+    central_critic: bool = setting(False, fixed=True)
     """With several agents, the value reads env.state(), or else all their observations (MAPPO)."""
-    memory: Literal["none", "lstm", "gru"] = "none"
+    memory: Literal["none", "lstm", "gru"] = setting("none", shapes_actions=True)
     """A recurrent layer after each trunk. Its state is blank at each episode's start."""
-    memory_size: Count = 128
+    memory_size: Count = setting(128, limit=16_384, fixed=True, needs=[MEMORY], aliases=["lstm_hidden_size"])
     """The recurrent layer's width."""
-    sequence_length: Count = 16
+    sequence_length: Count = setting(16, needs=[MEMORY])
     """With memory, the most steps through which a gradient flows back. At most the horizon and a minibatch."""
 
     # Hardware
-    device: Literal["cpu", "gpu"] = "cpu"
+    device: Literal["cpu", "gpu"] = setting("cpu", role="hardware")
     """Where the network runs. The GPU is untested."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The trunk's arithmetic in training. Auto is bfloat16 for large pictures on a CPU that has it."""
-    threads: Count | None = None
-    """Threads of each worker. None means OMP_NUM_THREADS or all cores for large pictures, and otherwise 1."""
-    workers: Count | None = 1
+    precision: Literal["auto", "float32", "bfloat16"] = setting("auto", role="hardware")
+    """The trunk's arithmetic in training. Auto is bfloat16 for large images on a CPU that has it."""
+    threads: Count | None = setting(None, role="hardware", limit=256)
+    """Threads of each worker. None means OMP_NUM_THREADS or all cores for large images, and otherwise 1."""
+    workers: Count | None = setting(1, role="hardware", limit=256)
     """Data-parallel MPI processes to start on this machine. None means 2 where that is possible, else 1."""
-    env_workers: CountOrZero = 0
+    env_workers: CountOrZero = setting(0, role="hardware", limit=256)
     """Processes that step each worker's Python envs. With 0 they run in the worker itself."""
 
     # Reports
-    log_interval: Count = 10_000
+    log_interval: Count = setting(10_000, role="logging")
     """Steps between rows of metrics.csv."""
-    info_keys: Names = ()
+    info_keys: Names = setting((), role="logging")
     """Keys of an episode's last info. Each is a column of episodes.csv, and its mean one of metrics.csv."""
-    eval_interval: CountOrZero = 100_000
+    eval_interval: CountOrZero = setting(100_000, role="logging", aliases=["eval_freq"])
     """Steps between evaluations. 0 turns them off, the last one too."""
-    eval_episodes: Count = 10
+    eval_episodes: Count = setting(10, role="logging", limit=10_000_000, aliases=["n_eval_episodes"])
     """Episodes in an evaluation."""
-    eval_deterministic: bool = True
+    eval_deterministic: bool = setting(True, role="protocol")
     """Evaluate with the most likely action, not a sampled one."""
-    eval_max_steps: Count = 10_000
+    eval_max_steps: Count = setting(10_000, role="protocol")
     """An evaluation episode is cut at this many steps."""
-    checkpoint_interval: Count = 100_000
+    checkpoint_interval: Count = setting(100_000, role="logging", aliases=["save_freq"])
     """Steps between checkpoints."""
-    keep_checkpoints: Count = 3
+    keep_checkpoints: Count = setting(3, role="logging")
     """How many of the latest checkpoints to keep, besides the best one."""
-    tensorboard: bool = False
+    tensorboard: bool = setting(False, role="logging", aliases=["tensorboard_log"])
     """Write TensorBoard event files beside the CSVs."""
-    watch: bool = False
+    watch: bool = setting(False, role="logging")
     """Show the first env in a window. Training slows to the env's own speed."""
 
     def __new__(cls: type[ConfigT], **settings: Any) -> ConfigT:
-        # Ahead of __init__, so that dataclasses.replace gets the suggestion too.
-        for name in settings.keys() - field_types(cls).keys():
-            raise InputError(f"There is no setting named {name}.{suggest_setting(name, field_types(cls))}")
+        # This runs ahead of __init__, so that dataclasses.replace gets the suggestion too.
+        unknown = [name for name in settings if name not in field_types(cls)]
+        if unknown:
+            raise InputError(f"There is no setting named {unknown[0]}.{suggest_setting(unknown[0], cls)}")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name, kind in field_types(type(self)).items():
-            object.__setattr__(self, name, read_setting(name, kind, getattr(self, name)))
+        for name, setting_type in field_types(type(self)).items():
+            value = read_setting(name, setting_type, getattr(self, name))
+            object.__setattr__(self, name, value)
 
     def replace(self: ConfigT, **settings: Any) -> ConfigT:
-        """A copy with these `settings` changed."""
+        """Return a copy with these `settings` changed."""
         return dataclasses.replace(self, **settings)
 
     def _changed(self: ConfigT, **settings: Any) -> ConfigT:
-        """As flags change it: keywords for the same env are added to those that it has."""
+        """Return a copy that is changed as by flags: `env_kwargs` for the same env add to those that it has."""
         changed = self.replace(**settings)
-        if changed.env_kwargs and (changed.env, changed.env_factory) == (self.env, self.env_factory):
+        is_same_env = changed.env == self.env and changed.env_factory == self.env_factory
+        if is_same_env and changed.env_kwargs:
             return changed.replace(env_kwargs=self.env_kwargs | changed.env_kwargs)
         return changed
 
+    def _validated(self: ConfigT) -> ConfigT:
+        """Check the settings as a whole, once every flag has been applied, and return the config that a run saves."""
+        check_limits(self)
+        _check_collection(self)
+        _check_exploration(self)
+        _check_values(self)
+        _check_network_and_hardware(self)
+        return self
+
+    @property
+    def _suite(self) -> "Suite":
+        return Suite(self)
+
     @property
     def _env_count(self) -> int:
-        return min(self.num_envs, self.paths or self.num_envs)
+        """The number of envs that training steps. With `paths`, no env is left without an episode to play."""
+        if self.paths is None:
+            return self.num_envs
+        return min(self.num_envs, self.paths)
 
     def _scheduled_settings(self) -> list[str]:
         return scheduled_settings(type(self))
 
-    def _validated(self: ConfigT) -> ConfigT:
-        """The config as a run saves it, checked as a whole once every flag has been applied."""
-        check_limits(vars(self))
-        _refuse_conflicts(self)
-        return self
+    def _env_name(self, built: str) -> str:  # SHIM
+        return self._suite.env_name(built)
 
-    def _env_name(self, built: str) -> str:
-        """`built` is the id or the class of the env that was really made."""
+    def _env_details(self) -> str:  # SHIM
+        return self._suite.env_details()
+
+    def _has_pausable_envs(self) -> bool:  # SHIM
+        return self._suite.has_pausable_envs()
+
+    def _protocol(self) -> list[str]:  # SHIM
+        return setting_names(type(self), "protocol")
+
+    def _preprocessing(self) -> dict[str, Any]:  # SHIM
+        return self._suite.preprocessing()
+
+    def _benchmark_task(self) -> tuple[str, tuple[float, float] | None] | None:  # SHIM
+        return self._suite.benchmark_task()
+
+
+class Suite:
+    """All that ppo_mx knows about a family of envs with settings of its own. This default stands for any other env.
+
+    The `atari` package supplies a subclass, through its config's `_suite`.
+    """
+
+    name = ""
+    source_folder: Path | None = None
+    """The suite's code, which counts as part of the library."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def env_name(self, built: str) -> str:
+        """Return the env's name for messages and tables. `built` is the id or the class of the env that was made."""
         return built
 
-    def _env_details(self) -> str:
-        """What follows the env's name in a run's first line."""
+    def env_details(self) -> str:
+        """Return what follows the env's name in a run's first line."""
         return ""
 
-    def _has_pausable_envs(self) -> bool:
-        """Whether the factory's vector env can step some of its envs alone, so that evaluation may use it too."""
+    def has_pausable_envs(self) -> bool:
+        """Return whether the factory's vector env can step some of its envs alone, so that evaluation may use it."""
         return False
 
-    def _protocol(self) -> list[str]:
-        """The settings that decide how any env is scored, besides those that choose the env."""
-        return ["eval_deterministic", "eval_max_steps"]
-
-    def _preprocessing(self) -> dict[str, Any]:
-        """What the env factory does to observations, for whoever runs an exported model without it."""
+    def preprocessing(self) -> dict[str, Any]:
+        """Return what the env factory does to observations, for whoever runs an exported model without it."""
         return {}
 
-    def _benchmark_task(self) -> tuple[str, tuple[float, float] | None] | None:
-        """The env's name in a published suite, and any scores that count there as 0 and as 1."""
+    def benchmark_task(self) -> tuple[str, tuple[float, float] | None] | None:
+        """Return the env's name in a published benchmark, and any scores that count there as 0 and as 1."""
         return None
 
 
-def _refuse_conflicts(config: Config) -> None:
-    samples, envs = config.num_envs * config.horizon, config._env_count
-    conflicts = {
-        "action_bounding tanh, state_dependent_std and gsde_interval are for the gaussian distribution.": (
-            config.distribution != "gaussian"
-            and (config.action_bounding == "tanh" or config.state_dependent_std or config.gsde_interval)
-        ),
-        "gsde_interval has state-dependent deviations of its own. Set --state-dependent-std false.": (
-            config.state_dependent_std and config.gsde_interval
-        ),
-        "conv_filters, conv_kernels and conv_strides must be equally long.": not (
-            len(config.conv_filters) == len(config.conv_kernels) == len(config.conv_strides)
-        ),
-        f"num_minibatches is {config.num_minibatches}, but a rollout has only {samples} samples.": (
-            config.paths is None and (config.num_minibatches or 0) > samples
-        ),
-        "epsilon_rule greedy never explores while epsilon is 0. Set --epsilon.": (
-            highest(config.epsilon) == 0 and config.epsilon_rule == "greedy"
-        ),
-        "value_hidden_sizes needs a trunk of the value's own. Set --shared-trunk false.": (
-            config.value_hidden_sizes is not None and config.shared_trunk
-        ),
-        "value_bins cover a fixed range of scaled returns. Set --scale-rewards true, or --value-bins none.": (
-            config.value_bins and not config.scale_rewards
-        ),
-        "value_bins have a loss of their own, so they cannot go with value_loss huber or baseline fitted.": (
-            config.value_bins and (config.value_loss == "huber" or config.baseline == "fitted")
-        ),
-        "value_target returns means a value_lambda of 1. Set one of the two.": (
-            config.value_target == "returns" and config.value_lambda not in (None, 1)
-        ),
-        "fresh_advantages would replace an update_function's own. Set it false, and call learner.refresh_targets().": (
-            config.fresh_advantages and config.update_function is not None
-        ),
-        "eager runs in float32 in one process. Set --workers 1 and --precision float32.": (
-            config.eager and ((config.workers or 1) > 1 or config.precision == "bfloat16")
-        ),
-        f"{config.workers} workers cannot share {envs} envs. Raise num_envs or paths.": (
-            config.workers is not None and config.workers > envs
-        ),
-        "vector_env is for an env id. An env_factory can return a vector env itself.": (
-            config.vector_env != "none" and config.env_factory is not None
-        ),
-        "central_critic and auxiliary_interval are for a network's value, so they cannot go with baseline fitted.": (
-            (config.central_critic or config.auxiliary_interval) and config.baseline == "fitted"
-        ),
-        "info_keys cannot be step, return or length, which episodes.csv has already.": (
-            {"step", "return", "length"} & set(config.info_keys)
-        ),
-    }
-    for message, applies in conflicts.items():
-        if applies:
-            raise InputError(message)
+def _check_collection(config: Config) -> None:
+    if config.vector_env != "none" and config.env_factory is not None:
+        raise InputError("vector_env is for an env id. An env_factory can return a vector env itself.")
+    samples = config.num_envs * config.horizon
+    if config.paths is None and config.num_minibatches is not None and config.num_minibatches > samples:
+        raise InputError(f"num_minibatches is {config.num_minibatches}, but a rollout has only {samples} samples.")
+    if any(key in ("step", "return", "length") for key in config.info_keys):
+        raise InputError("info_keys cannot be step, return or length, which episodes.csv has already.")
+
+
+def _check_exploration(config: Config) -> None:
+    needs_gaussian = config.action_bounding == "tanh" or config.state_dependent_std or config.gsde_interval
+    if needs_gaussian and config.distribution != "gaussian":
+        raise InputError(
+            "action_bounding tanh, state_dependent_std and gsde_interval are for the gaussian distribution."
+        )
+    if config.state_dependent_std and config.gsde_interval:
+        raise InputError("gsde_interval has state-dependent deviations of its own. Set --state-dependent-std false.")
+    if config.epsilon_rule == "greedy" and highest(config.epsilon) == 0:
+        raise InputError("epsilon_rule greedy never explores while epsilon is 0. Set --epsilon.")
+
+
+def _check_values(config: Config) -> None:
+    if config.value_bins is not None:
+        if config.value_bins < FEWEST_VALUE_BINS:
+            raise InputError(f"value_bins must be at least {FEWEST_VALUE_BINS}. Fewer are too wide to hold a value.")
+        if not config.scale_rewards:
+            raise InputError(
+                "value_bins cover a fixed range of scaled returns. Set --scale-rewards true, or --value-bins none."
+            )
+        if config.value_loss == "huber" or config.baseline == "fitted":
+            raise InputError(
+                "value_bins have a loss of their own, so they cannot go with value_loss huber or baseline fitted."
+            )
+    if config.value_target == "returns" and config.value_lambda not in (None, 1):
+        raise InputError("value_target returns means a value_lambda of 1. Set one of the two.")
+    if config.fresh_advantages and config.update_function is not None:
+        raise InputError(
+            "fresh_advantages would replace an update_function's own. Set it false, and call learner.refresh_targets()."
+        )
+    if config.baseline == "fitted" and (config.central_critic or config.auxiliary_interval):
+        raise InputError(
+            "central_critic and auxiliary_interval are for a network's value, so they cannot go with baseline fitted."
+        )
+
+
+def _check_network_and_hardware(config: Config) -> None:
+    if not len(config.conv_filters) == len(config.conv_kernels) == len(config.conv_strides):
+        raise InputError("conv_filters, conv_kernels and conv_strides must be equally long.")
+    if config.value_hidden_sizes is not None and config.shared_trunk:
+        raise InputError("value_hidden_sizes needs a trunk of the value's own. Set --shared-trunk false.")
+    workers = config.workers or 1
+    if config.eager and (workers > 1 or config.precision == "bfloat16"):
+        raise InputError("eager runs in float32 in one process. Set --workers 1 and --precision float32.")
+    if workers > config._env_count:
+        raise InputError(f"{workers} workers cannot share {config._env_count} envs. Raise num_envs or paths.")

@@ -1,0 +1,236 @@
+"""What a setting's field says besides its type and default, and the checks that read it."""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import itertools
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ppo_mx.config import references
+from ppo_mx.config.schedules import levels
+from ppo_mx.errors import InputError, suggest
+
+Role = Literal["method", "task", "protocol", "seed", "hardware", "logging"]
+SMALLEST_FLOAT32 = 1e-30
+LARGEST_FLOAT32 = 1e30
+
+
+@dataclass(frozen=True)
+class Need:
+    """A condition without which a setting has no effect."""
+
+    description: str
+    """Completes the sentence "It needs ..."."""
+    is_met: Callable[[Any, Any], bool]
+    """A function of the config and the env's `Spaces`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metadata:
+    """The facts about one setting. A plain dataclass field has these defaults."""
+
+    role: Role = "method"
+    """A method setting changes what is learned. A task setting chooses what is played, and a protocol setting how it
+    is played and scored. Hardware and logging change what is learned by rounding and sampling at most."""
+    aliases: Sequence[str] = ()
+    """What Stable-Baselines3, its Zoo and CleanRL call it."""
+    limit: int | None = None
+    """The largest value that a run accepts, for each item of a list."""
+    float32: bool = False
+    """MXNet reads it as float32, so it must fit in one."""
+    needs: Sequence[Need] = ()
+    """Unless all of these are met, it has no effect."""
+    fixed: bool = False
+    """It cannot change once a policy has been trained."""
+    shapes_actions: bool = False
+    """With another value the same weights would be another policy. So it is fixed, and for `init_from` too."""
+
+
+def setting(default: Any, **metadata: Any) -> Any:
+    """Return a dataclass field with this default. The keywords are those of `Metadata`."""
+    described = {"ppo_mx": Metadata(**metadata)}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, hash=False, metadata=described)
+    return dataclasses.field(default=default, metadata=described)
+
+
+def _read_metadata(config_class: type) -> dict[str, Metadata]:
+    """Return each setting's metadata. A subclass that only changes a default keeps its base's."""
+    found = {field.name: Metadata() for field in dataclasses.fields(config_class)}
+    for base in _dataclass_bases(config_class):
+        for field in dataclasses.fields(base):
+            if "ppo_mx" in field.metadata:
+                found[field.name] = field.metadata["ppo_mx"]
+    return found
+
+
+setting_metadata: Callable[[type], dict[str, Metadata]] = functools.cache(_read_metadata)
+
+
+def _dataclass_bases(config_class: type) -> list[type]:
+    """Return the class and the dataclasses that it inherits from, the most basic first."""
+    return [base for base in reversed(config_class.__mro__) if dataclasses.is_dataclass(base)]
+
+
+def setting_names(config_class: type, *roles: Role) -> list[str]:
+    """Return the names of the settings that have one of these roles."""
+    return [name for name, metadata in setting_metadata(config_class).items() if metadata.role in roles]
+
+
+def fixed_settings(config_class: type) -> list[str]:
+    """Return the names of the settings that cannot change once a policy has been trained."""
+    described = setting_metadata(config_class)
+    return [name for name, metadata in described.items() if metadata.fixed or metadata.shapes_actions]
+
+
+def action_settings(config_class: type) -> list[str]:
+    """Return the names of the settings that decide which actions a set of weights takes."""
+    return [name for name, metadata in setting_metadata(config_class).items() if metadata.shapes_actions]
+
+
+def check_limits(config: Any) -> None:
+    """Refuse a setting that lies beyond its limit, or does not fit in float32."""
+    for name, metadata in setting_metadata(type(config)).items():
+        value = getattr(config, name)
+        if value is None:
+            continue
+        if metadata.limit is not None and any(number > metadata.limit for number in _numbers(value)):
+            raise InputError(f"{name} cannot be {value}: the limit is {metadata.limit:,}.")
+        if metadata.float32 and not all(_fits_float32(number) for number in _numbers(value)):
+            raise InputError(
+                f"{name} must be 0 or lie between {SMALLEST_FLOAT32:g} and {LARGEST_FLOAT32:g}, to fit in float32."
+            )
+
+
+def _numbers(value: Any) -> Sequence[float]:
+    if isinstance(value, tuple | list):
+        return value
+    return levels(value)
+
+
+def _fits_float32(number: float) -> bool:
+    return number == 0 or SMALLEST_FLOAT32 <= number <= LARGEST_FLOAT32
+
+
+def suggest_setting(
+    name: str, config_class: type, spell: Callable[[str], str] = str, others: Iterable[str] = ()
+) -> str:
+    """Return a sentence that gives our name for a peer's setting, or else the closest of the settings and `others`."""
+    described = setting_metadata(config_class)
+    for ours, metadata in described.items():
+        if name.replace("-", "_") in metadata.aliases:
+            return f" Here it is called {spell(ours)}."
+    return suggest(spell(name), [spell(choice) for choice in [*described, *others]])
+
+
+def having(name: str, *values: Any, unless: str | None = None) -> Need:
+    """Return the need that the setting `name` has one of `values`. Without values, it must be set at all.
+
+    The user's code may read any setting. So the need is also met if `name`, or the setting `unless`, holds code.
+    """
+
+    def is_met(config: Any, spaces: Any) -> bool:
+        value = getattr(config, name)
+        if _is_code(value) or (unless is not None and _is_code(getattr(config, unless))):
+            return True
+        if values:
+            return value in values
+        return bool(value)
+
+    choices = " or ".join(str(value).lower() for value in values)
+    return Need(f"{name} {choices}".strip(), is_met)
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) or (isinstance(value, str) and references.is_reference(value))
+
+
+def _reads_config(factory: Any) -> bool:
+    """Return whether the settings reach what is built: either no factory replaces ours, or it takes `config`."""
+    return factory is None or "config" in references.parameter_names(factory)
+
+
+def _has_images(config: Any, spaces: Any) -> bool:
+    return bool(spaces.observations.images) or config.network_factory is not None
+
+
+def _has_gaussian_actions(config: Any, spaces: Any) -> bool:
+    return spaces.actions.real_count > 0 and config.distribution != "beta"
+
+
+IMAGES = Need("images", _has_images)
+GAUSSIAN_ACTIONS = Need("Gaussian actions", _has_gaussian_actions)
+CONTINUOUS_ACTIONS = Need("continuous actions", lambda config, spaces: spaces.actions.real_count > 0)
+OUR_NETWORK = Need(
+    "a network_factory that takes `config`", lambda config, spaces: _reads_config(config.network_factory)
+)
+MEMORY = having("memory", "lstm", "gru", unless="network_factory")
+NAMED_ENV = Need("an env_factory that takes `config`", lambda config, spaces: _reads_config(config.env_factory))
+
+
+def refuse_idle_setting(name: str, variants: Sequence[tuple[Any, Any]]) -> None:
+    """Refuse to vary a setting that has no effect in any variant, since its values would only be more seeds.
+
+    Each variant is an `Experiment` and the description of its env.
+    """
+    first = variants[0][0]
+    with first.code.in_use():
+        for need in setting_metadata(type(first.config))[name].needs:
+            if not any(need.is_met(experiment.config, env.spaces) for experiment, env in variants):
+                raise InputError(f"Varying {name} can change nothing here: it needs {need.description}.")
+
+
+@dataclass(frozen=True)
+class FieldHelp:
+    """What a class's source says about a field."""
+
+    topic: str
+    """The comment that heads its group of fields. It is empty if there is none."""
+    text: str
+    """The string under the field, or else the comment at the end of its line."""
+
+
+def field_help(cls: type) -> dict[str, FieldHelp]:
+    """Return the help of each field of a dataclass. A subclass that says nothing about a field keeps its base's."""
+    found = {field.name: FieldHelp("", "") for field in dataclasses.fields(cls)}
+    for base in _dataclass_bases(cls):
+        for name, own in declared_help(base).items():
+            if name in found:
+                found[name] = FieldHelp(own.topic or found[name].topic, own.text or found[name].text)
+    return found
+
+
+def declared_help(cls: type) -> dict[str, FieldHelp]:
+    """Return the help of the fields that this class itself declares, from its source."""
+    try:
+        source = textwrap.dedent(inspect.getsource(cls))
+        definition = ast.parse(source).body[0]
+    except (OSError, TypeError, SyntaxError):  # A notebook's class has no source.
+        return {}
+    assert isinstance(definition, ast.ClassDef)
+    lines = source.encode().splitlines()  # The syntax tree counts columns in bytes.
+    found = {}
+    topic = ""
+    for statement, following in itertools.zip_longest(definition.body, definition.body[1:]):
+        if not isinstance(statement, ast.AnnAssign):
+            continue
+        topic = _comment(lines[statement.lineno - 2]) or topic
+        if isinstance(following, ast.Expr) and isinstance(following.value, ast.Constant):
+            text = " ".join(str(following.value.value).split())
+        else:
+            last_line = lines[(statement.end_lineno or statement.lineno) - 1]
+            text = _comment(last_line[statement.end_col_offset :])
+        found[ast.unparse(statement.target)] = FieldHelp(topic, text)
+    return found
+
+
+def _comment(code: bytes) -> str:
+    """Return the text of a comment that stands alone in `code`, or else an empty string."""
+    text = code.decode().strip()
+    if not text.startswith("#"):
+        return ""
+    return text.lstrip("# ")

@@ -144,6 +144,9 @@ class Experiment:
                     settings[name] = found(settings[name])  # The user's own code calls these.
             return cls(kind(**settings), data.get("config_module"), code, known)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self.for_child(),)
+
     def for_child(self) -> bytes:
         """A message for a process that we start. It is never stored."""
         data = self.to_data()
@@ -162,6 +165,11 @@ class Experiment:
         with code.in_use():
             references.unsaved.update(cloudpickle.loads(unsaved))
             yield cls.from_data(data, code)
+
+
+def _received(message: bytes) -> Experiment:
+    with Experiment.from_parent(message) as experiment:
+        return experiment
 
 
 def base_config(data: Mapping[str, Any]) -> Config:

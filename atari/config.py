@@ -130,6 +130,7 @@ class AtariSuite(Suite):
     """The Atari games, as ppo_mx sees them."""
 
     name = "atari"
+    package = "ale_py"
     source_folder = Path(__file__).parent
     config: AtariConfig
 

@@ -8,7 +8,6 @@ PHASE = 8 * 32 * 64
 
 config = AtariConfig(
     env="Breakout",
-    label="atari-fast",
     sticky_actions=0.25,
     total_steps=366 * PHASE,  # just under 6M
     frame_height=68,

@@ -1,3 +1,4 @@
+# SHIM: all of this file. See parser.py.
 """Flags from dataclasses. tyro reads a command's options and prints the help, and the config reads its own settings."""
 
 import re
@@ -66,7 +67,7 @@ def _flag_names(kind: type) -> set[str]:
 def _refuse_unknown_flags(arguments: Sequence[str], known: set[str]) -> None:
     for name in map(_flag_name, arguments):
         if name and name not in known:
-            raise InputError(f"There is no flag --{name}.{suggest_setting(name, Config, _dashed, known)}")
+            raise InputError(f"There is no flag --{name}.{suggest_setting('--' + name, Config, map(_dashed, known))}")
 
 
 def parse_options(kind: type[Options], command: str, arguments: Sequence[str]) -> Options:

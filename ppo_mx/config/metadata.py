@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from ppo_mx.config import references
 from ppo_mx.config.schedules import levels
+from ppo_mx.config.setting_types import flag_of, is_code
 from ppo_mx.errors import InputError, suggest
 
 Role = Literal["method", "task", "protocol", "seed", "hardware", "logging"]
@@ -116,15 +117,13 @@ def _fits_float32(number: float) -> bool:
     return number == 0 or SMALLEST_FLOAT32 <= number <= LARGEST_FLOAT32
 
 
-def suggest_setting(
-    name: str, config_class: type, spell: Callable[[str], str] = str, others: Iterable[str] = ()
-) -> str:
-    """Return a sentence that gives our name for a peer's setting, or else the closest of the settings and `others`."""
-    described = setting_metadata(config_class)
-    for ours, metadata in described.items():
-        if name.replace("-", "_") in metadata.aliases:
-            return f" Here it is called {spell(ours)}."
-    return suggest(spell(name), [spell(choice) for choice in [*described, *others]])
+def suggest_setting(word: str, config_class: type, choices: Iterable[str]) -> str:
+    """Return a sentence that gives our name for a peer's setting or flag, or else the closest of `choices`."""
+    is_flag = word.startswith("--")
+    for name, metadata in setting_metadata(config_class).items():
+        if word.lstrip("-").replace("-", "_") in metadata.aliases:
+            return f" Here it is called {flag_of(name) if is_flag else name}."
+    return suggest(word, choices)
 
 
 def having(name: str, *values: Any, unless: str | None = None) -> Need:
@@ -135,7 +134,7 @@ def having(name: str, *values: Any, unless: str | None = None) -> Need:
 
     def is_met(config: Any, spaces: Any) -> bool:
         value = getattr(config, name)
-        if _is_code(value) or (unless is not None and _is_code(getattr(config, unless))):
+        if is_code(value) or (unless is not None and is_code(getattr(config, unless))):
             return True
         if values:
             return value in values
@@ -143,10 +142,6 @@ def having(name: str, *values: Any, unless: str | None = None) -> Need:
 
     choices = " or ".join(str(value).lower() for value in values)
     return Need(f"{name} {choices}".strip(), is_met)
-
-
-def _is_code(value: Any) -> bool:
-    return callable(value) or (isinstance(value, str) and references.is_reference(value))
 
 
 def _reads_config(factory: Any) -> bool:
@@ -164,6 +159,7 @@ def _has_gaussian_actions(config: Any, spaces: Any) -> bool:
 
 IMAGES = Need("images", _has_images)
 GAUSSIAN_ACTIONS = Need("Gaussian actions", _has_gaussian_actions)
+DISCRETE_ACTIONS = Need("discrete actions", lambda config, spaces: len(spaces.actions.sizes) > 0)
 CONTINUOUS_ACTIONS = Need("continuous actions", lambda config, spaces: spaces.actions.real_count > 0)
 OUR_NETWORK = Need(
     "a network_factory that takes `config`", lambda config, spaces: _reads_config(config.network_factory)
@@ -200,7 +196,7 @@ def field_help(cls: type) -> dict[str, FieldHelp]:
     for base in _dataclass_bases(cls):
         for name, own in declared_help(base).items():
             if name in found:
-                found[name] = FieldHelp(own.topic or found[name].topic, own.text or found[name].text)
+                found[name] = FieldHelp(found[name].topic or own.topic, own.text or found[name].text)
     return found
 
 

@@ -14,7 +14,7 @@ Shape = Literal["linear", "cosine", "exponential"]
 
 @dataclass(frozen=True)
 class Schedule:
-    """From `start` to `end` over `duration` steps, and `end` from then on.
+    """A value that moves from `start` to `end` over `duration` steps, and then stays there.
 
     Without a duration it spans the run's `total_steps`.
     """
@@ -32,22 +32,29 @@ class Schedule:
 
     @classmethod
     def piecewise(cls, points: Iterable[tuple[float, float]]) -> "Schedule":
-        """Straight lines through `points`, each a (step, value). It is level before the first and after the last."""
+        """Return straight lines through `points`, each a (step, value), level before the first and after the last."""
         pairs = [(step, value) for step, value in points]
         if len(pairs) < 2:
             raise InputError("A piecewise schedule needs at least two (step, value) points.")
-        *corners, (duration, end) = pairs
-        return cls(corners[0][1], end, duration, corners=tuple(corners[corners[0][0] == 0 :]))
+        first_step, start = pairs[0]
+        duration, end = pairs[-1]
+        corners = pairs[:-1]
+        if first_step == 0:
+            corners = corners[1:]
+        return cls(start, end, duration, corners=tuple(corners))
 
     def _points(self) -> list[tuple[Any, float]]:
+        """Return every (step, value), from the start to the end."""
         return [(0, self.start), *self.corners, (self.duration, self.end)]
 
 
 def value_at(setting: Schedule | float, step: int, total_steps: int) -> float:
+    """Return the value of a constant or a schedule at this step."""
     if not isinstance(setting, Schedule):
         return setting
     if setting.corners:
-        return float(np.interp(step, *np.array(setting._points(), float).T))
+        points = np.array(setting._points(), float)
+        return float(np.interp(step, points[:, 0], points[:, 1]))
     progress = min(step / (setting.duration or total_steps), 1.0)
     if setting.shape == "exponential":
         return setting.start ** (1 - progress) * setting.end**progress
@@ -57,14 +64,22 @@ def value_at(setting: Schedule | float, step: int, total_steps: int) -> float:
 
 
 def scheduled_values(config: Any, step: int) -> dict[str, float]:
-    """Every setting that can take a schedule and is not None, as it stands at this step."""
-    settings = {name: getattr(config, name) for name in config._scheduled_settings()}
-    return {name: value_at(value, step, config.total_steps) for name, value in settings.items() if value is not None}
+    """Return the value at this step of every setting that takes a schedule and is not None."""
+    values = {}
+    for name in config._scheduled_settings():
+        setting = getattr(config, name)
+        if setting is not None:
+            values[name] = value_at(setting, step, config.total_steps)
+    return values
 
 
 def levels(setting: Schedule | float) -> list[float]:
-    return [value for _, value in setting._points()] if isinstance(setting, Schedule) else [setting]
+    """Return the values between which a schedule moves, or a constant's one value."""
+    if isinstance(setting, Schedule):
+        return [value for _, value in setting._points()]
+    return [setting]
 
 
 def highest(setting: Schedule | float) -> float:
+    """Return the highest value that a constant or a schedule takes."""
     return max(levels(setting))

@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar
 
 from ppo_mx.config.metadata import (
     CONTINUOUS_ACTIONS,
+    DISCRETE_ACTIONS,
     GAUSSIAN_ACTIONS,
     IMAGES,
     MEMORY,
@@ -34,6 +35,7 @@ from ppo_mx.config.setting_types import (
     Fraction,
     Keywords,
     Location,
+    Locations,
     Names,
     NonNegative,
     Optimizer,
@@ -78,6 +80,8 @@ class Config:
     """End early once return_mean, over at least 10 episodes, reaches this."""
     init_from: Location | None = None
     """Start from the weights and statistics of this run folder or policy file."""
+    data: Locations = setting((), role="logging")
+    """Patterns of further files that count as the run's data, such as data/*.csv."""
     label: str | None = setting(None, role="logging", aliases=["exp_name"])
     """The run's name in plots and tables."""
 
@@ -268,6 +272,8 @@ class Config:
     """Episodes in an evaluation."""
     eval_deterministic: bool = setting(True, role="protocol")
     """Evaluate with the most likely action, not a sampled one."""
+    eval_epsilon: Fraction = setting(0.0, role="protocol", needs=[DISCRETE_ACTIONS])
+    """The chance of a uniformly random action in an evaluation. Discrete actions only."""
     eval_max_steps: Count = setting(10_000, role="protocol")
     """An evaluation episode is cut at this many steps."""
     checkpoint_interval: Count = setting(100_000, role="logging", aliases=["save_freq"])
@@ -283,7 +289,8 @@ class Config:
         # This runs ahead of __init__, so that dataclasses.replace gets the suggestion too.
         unknown = [name for name in settings if name not in field_types(cls)]
         if unknown:
-            raise InputError(f"There is no setting named {unknown[0]}.{suggest_setting(unknown[0], cls)}")
+            suggestion = suggest_setting(unknown[0], cls, field_types(cls))
+            raise InputError(f"There is no setting named {unknown[0]}.{suggestion}")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -352,6 +359,8 @@ class Suite:
     """
 
     name = ""
+    package = ""
+    """The package that defines the suite's envs."""
     source_folder: Path | None = None
     """The suite's code, which counts as part of the library."""
 

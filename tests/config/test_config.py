@@ -4,7 +4,7 @@ import pytest
 
 from command import SHIPPED
 from ppo_mx import Config, InputError, Schedule
-from ppo_mx.cli.flags import parse_settings
+from ppo_mx.cli.parser import parse_settings
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.schedules import value_at
 from ppo_mx.config.setting_types import field_types, to_flag

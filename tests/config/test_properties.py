@@ -14,8 +14,8 @@ from atari import AtariConfig
 from helpers import TINY
 from ppo_mx import Config, InputError, Schedule
 from ppo_mx.analysis.runs import Run
-from ppo_mx.cli.flags import parse_settings
 from ppo_mx.cli.grid import read_seeds
+from ppo_mx.cli.parser import parse_settings
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.schedules import scheduled_values, value_at
 from ppo_mx.config.setting_types import field_types, to_flag

@@ -1,26 +1,57 @@
-"""Adam, RMSProp and SGD as `gluon.Trainer` computes them, on a rank's span of the flat weights.
+"""Adam, RMSProp and SGD as `gluon.Trainer` computes them, but on NumPy and on the flat weights.
 
 MXNet's own operators for these are not vectorised, and calling one takes longer than a small network's whole update.
 """
 
 import itertools
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 
 from ppo_mx.arrays import Arrays
 from ppo_mx.config import Config
-from ppo_mx.runtime.buffers import FlatArrays
+from ppo_mx.runtime.engine import FlatArrays
 from ppo_mx.runtime.model import Model
-from ppo_mx.runtime.moments import adam_correction, adam_direction, decay_towards, flush
 
-FLUSH_INTERVAL = 100
 MOMENTS = {"adam": ("means", "variances"), "rmsprop": ("variances",), "sgd": ("momenta",)}
-CACHED_WEIGHTS = 32_768
+CHUNK_SIZE = 32_768
+NEGLIGIBLE = 1e-30
+FLUSH_INTERVAL = 100
 
 
-class _Stretch(NamedTuple):
-    """Weights with equal multipliers, few enough to stay in the cache from one pass to the next."""
+def decay_towards(moment: np.ndarray, decay: float, sample: np.ndarray) -> None:
+    """Update an exponential moving average in place."""
+    if moment.ndim == 1:  # OpenCV takes one pass, where NumPy takes three.
+        cv2.addWeighted(moment, decay, sample, 1 - decay, 0, moment)
+    else:
+        moment *= decay
+        moment += (1 - decay) * sample
+
+
+def flush_to_zero(moment: np.ndarray) -> None:
+    """Set negligible entries to 0. Those of a dead unit decay into denormal floats, on which CPUs are very slow."""
+    moment[np.abs(moment) < NEGLIGIBLE] = 0
+
+
+def adam_direction(gradient: np.ndarray, mean: np.ndarray, variance: np.ndarray, config: Config) -> np.ndarray:
+    """Update both moments in place, and return Adam's step before its rate and its bias correction."""
+    decay_towards(mean, config.adam_beta1, gradient)
+    decay_towards(variance, config.adam_beta2, np.square(gradient))
+    denominator = np.sqrt(variance)
+    denominator += config.adam_epsilon
+    return np.divide(mean, denominator, out=denominator)
+
+
+def adam_correction(count: int, config: Config) -> float:
+    """Return the factor on the rate that corrects for moments which began at 0, `count` steps ago."""
+    return math.sqrt(1 - config.adam_beta2**count) / (1 - config.adam_beta1**count)
+
+
+class _Chunk(NamedTuple):
+    """Views of adjacent weights with equal multipliers, few enough to stay in the cache from one pass to the next."""
 
     weights: np.ndarray
     gradient: np.ndarray
@@ -30,74 +61,90 @@ class _Stretch(NamedTuple):
 
 
 class FlatOptimizer:
-    def __init__(self, model: Model, gradients: FlatArrays, config: Config, names: list[str], own: range) -> None:
-        self._config, self._names, self._own, self._gradients = config, names, own, gradients
-        self._moments = {name: np.zeros(len(own), np.float32) for name in MOMENTS[str(config.optimizer)]}
-        weights, gradient = (arrays.whole.host[own.start : own.stop] for arrays in (model.trained, gradients))
-        self._stretches = []
-        multipliers = {
-            name: (parameter.lr_mult, parameter.wd_mult)
-            for name, parameter in model.parameters.items()
-            if name in names
-        }
-        for shared, neighbours in itertools.groupby(gradients.spans, multipliers.get):
-            if shared is None:
+    """An optimiser for the named weights within one `shard` of the flat buffer. A shard may end inside a weight."""
+
+    def __init__(self, model: Model, gradients: FlatArrays, config: Config, names: list[str], shard: range) -> None:
+        self._config = config
+        self._names = names
+        self._shard = shard
+        self._gradients = gradients
+        self._moments = {kind: np.zeros(len(shard), np.float32) for kind in MOMENTS[str(config.optimizer)]}
+        self._chunks = list(self._split_into_chunks(model))
+
+    def _split_into_chunks(self, model: Model) -> Iterator[_Chunk]:
+        shard = self._shard
+        spans = self._gradients.spans
+        multipliers = {name: (model.parameters[name].lr_mult, model.parameters[name].wd_mult) for name in self._names}
+        for group_multipliers, group in itertools.groupby(spans, multipliers.get):
+            if group_multipliers is None:  # This optimiser does not train those weights.
                 continue
-            spans = [gradients.spans[name] for name in neighbours]
-            stop = min(spans[-1].stop, own.stop) - own.start
-            for start in range(max(spans[0].start - own.start, 0), stop, CACHED_WEIGHTS):
-                part = slice(start, min(start + CACHED_WEIGHTS, stop))
-                moments = [moment[part] for moment in self._moments.values()]
-                self._stretches.append(_Stretch(weights[part], gradient[part], moments, *shared))
+            lr_mult, wd_mult = group_multipliers
+            names = list(group)
+            group_start = max(spans[names[0]].start, shard.start)
+            group_stop = min(spans[names[-1]].stop, shard.stop)
+            for start in range(group_start, group_stop, CHUNK_SIZE):
+                stop = min(start + CHUNK_SIZE, group_stop)
+                weights = model.trained.whole.host[start:stop]
+                gradient = self._gradients.whole.host[start:stop]
+                moments = [moment[start - shard.start : stop - shard.start] for moment in self._moments.values()]
+                yield _Chunk(weights, gradient, moments, lr_mult, wd_mult)
 
     def apply(self, count: int, learning_rate: float, gradient_scale: float) -> None:
         config = self._config
         if config.optimizer == "adam":
-            learning_rate *= adam_correction(count, config.adam_beta1, config.adam_beta2)
-        for weights, gradient, moments, lr_mult, wd_mult in self._stretches:
-            gradient = gradient if gradient_scale == 1 else gradient * gradient_scale
+            learning_rate *= adam_correction(count, config)
+        for weights, gradient, moments, lr_mult, wd_mult in self._chunks:
+            if gradient_scale != 1:
+                gradient = gradient * gradient_scale
             if config.weight_decay:
                 gradient = gradient + config.weight_decay * wd_mult * weights
             weights -= self._descent(gradient, learning_rate * lr_mult, moments)
         if count % FLUSH_INTERVAL == 0:
-            flush(*self._moments.values())
+            for moment in self._moments.values():
+                flush_to_zero(moment)
 
     def _descent(self, gradient: np.ndarray, rate: float, moments: list[np.ndarray]) -> np.ndarray:
-        """Update the moments, and return what to take from the weights."""
+        """Update the moments, and return what to subtract from the weights."""
         config = self._config
         if config.optimizer == "sgd":
-            moments[0] *= config.sgd_momentum
-            moments[0] -= rate * gradient
-            return -moments[0]
+            (momentum,) = moments
+            momentum *= config.sgd_momentum
+            momentum -= rate * gradient
+            return -momentum
         if config.optimizer == "rmsprop":
-            decay_towards(moments[0], config.rmsprop_decay, np.square(gradient))
-            return rate * gradient / np.sqrt(moments[0] + config.adam_epsilon)
-        direction = adam_direction(gradient, moments[0], moments[1], config)
+            (variance,) = moments
+            decay_towards(variance, config.rmsprop_decay, np.square(gradient))
+            return rate * gradient / np.sqrt(variance + config.adam_epsilon)
+        mean, variance = moments
+        direction = adam_direction(gradient, mean, variance, config)
         direction *= rate
         return direction
 
-    def _shares(self) -> dict[str, tuple[slice, slice]]:
-        """For each parameter of which this rank has a share: where that lies in our moments, and in the parameter."""
-        own, shares = self._own, {}
-        for name, span in self._gradients.spans.items():
-            start, stop = max(span.start, own.start), min(span.start + self._gradients.parts[name].host.size, own.stop)
-            if start < stop and name in self._names:
-                shares[name] = slice(start - own.start, stop - own.start), slice(start - span.start, stop - span.start)
-        return shares
+    def _overlaps(self) -> Iterator[tuple[str, slice, slice]]:
+        """Yield each weight that overlaps the shard, with the overlap's place in the shard and in the flat weight."""
+        shard = self._shard
+        for name in self._names:
+            offset = self._gradients.spans[name].start
+            start = max(offset, shard.start)
+            stop = min(offset + self._gradients.parts[name].host.size, shard.stop)
+            if start < stop:
+                yield name, slice(start - shard.start, stop - shard.start), slice(start - offset, stop - offset)
 
     def clear(self, masks: Arrays) -> None:
-        for name, (ours, within) in self._shares().items():
-            for moment in self._moments.values() if name in masks else ():
-                moment[ours][masks[name].ravel()[within]] = 0
+        for name, in_shard, in_weight in self._overlaps():
+            if name in masks:
+                cleared = masks[name].ravel()[in_weight]
+                for moment in self._moments.values():
+                    moment[in_shard][cleared] = 0
 
     def state(self) -> dict[str, Any]:
-        """Each parameter's moments are flat, so that the ranks' shares of one can be joined."""
-        shares = self._shares().items()
-        return {
-            kind: {name: moment[ours].copy() for name, (ours, _) in shares} for kind, moment in self._moments.items()
-        }
+        """Return each weight's moments as flat arrays, so that the ranks' parts of one can be concatenated."""
+        state = {}
+        for kind, moment in self._moments.items():
+            state[kind] = {name: moment[in_shard].copy() for name, in_shard, _ in self._overlaps()}
+        return state
 
     def restore(self, state: dict[str, Any]) -> None:
         for kind, moment in self._moments.items():
-            for name, (ours, within) in self._shares().items():
-                moment[ours] = state[kind][name].ravel()[within]
+            for name, in_shard, in_weight in self._overlaps():
+                moment[in_shard] = state[kind][name].ravel()[in_weight]

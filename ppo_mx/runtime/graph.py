@@ -1,121 +1,186 @@
-"""A traced Symbol as plain nodes that can be edited."""
+"""A traced Symbol as plain nodes that can be edited. MXNet's own Symbols cannot be changed once they are made."""
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ppo_mx.arrays import Shapes
 from ppo_mx.runtime.engine import mx
 
-# What Python's operators give on Symbols, and what they give on NDArrays.
+VARIABLE = "null"
+"""MXNet's name for the operator of an input or a weight."""
+
 BROADCASTING = {
-    **{f"elemwise_{name}": f"broadcast_{name}" for name in ("add", "sub", "mul", "div")},
-    **{f"_{name}": f"broadcast_{name}" for name in ("maximum", "minimum", "power", "mod", "equal", "not_equal")},
-    **{f"_{name}": f"broadcast_{name}" for name in ("greater", "greater_equal", "lesser", "lesser_equal")},
+    "elemwise_add": "broadcast_add",
+    "elemwise_sub": "broadcast_sub",
+    "elemwise_mul": "broadcast_mul",
+    "elemwise_div": "broadcast_div",
+    "_maximum": "broadcast_maximum",
+    "_minimum": "broadcast_minimum",
+    "_power": "broadcast_power",
+    "_mod": "broadcast_mod",
+    "_equal": "broadcast_equal",
+    "_not_equal": "broadcast_not_equal",
+    "_greater": "broadcast_greater",
+    "_greater_equal": "broadcast_greater_equal",
+    "_lesser": "broadcast_lesser",
+    "_lesser_equal": "broadcast_lesser_equal",
 }
+"""What Python's operators give on Symbols, and what they give on NDArrays."""
 
 
 @dataclass(eq=False)
 class Node:
-    op: str  # "null" for a variable
-    name: str = ""  # of a variable
+    """An operator or a variable. Only a variable has a name, and every attribute is text, as in MXNet's JSON."""
+
+    op: str
+    name: str = ""
     attrs: dict[str, str] = field(default_factory=dict)
-    inputs: list[tuple["Node", int]] = field(default_factory=list)  # each with the number of the output used
+    inputs: list["Edge"] = field(default_factory=list)
     subgraphs: list[Any] = field(default_factory=list)  # the bodies of a loop or a condition
+
+    @property
+    def output(self) -> "Edge":
+        """The first output, which for most operators is the only one."""
+        return self, 0
+
+    @property
+    def sources(self) -> list["Node"]:
+        """The nodes that its inputs come from."""
+        return [source for source, _ in self.inputs]
 
 
 Edge = tuple[Node, int]
+"""A tensor in the graph: a node, and the number of one of its outputs."""
 
 
-def apply(op: str, *sources: Edge, **attrs: Any) -> Edge:
-    return Node(op, "", {key: str(value) for key, value in attrs.items()}, list(sources)), 0
+def apply(op: str, *inputs: Edge, **attrs: Any) -> Edge:
+    """Make a node of an MXNet operator, and return its output."""
+    as_text = {key: str(value) for key, value in attrs.items()}
+    return Node(op, attrs=as_text, inputs=list(inputs)).output
 
 
 class Graph:
+    """The nodes that `outputs` depend on. A node that nothing reads any more is no longer part of the graph."""
+
     def __init__(self, symbol: Any) -> None:
         data = json.loads(symbol.tojson(remove_amp_cast=False))
         nodes: list[Node] = []
         variables: dict[str, Node] = {}
         for entry in data["nodes"]:
-            if entry["op"] == "null":  # Without Gluon's shape hints, the bound arrays decide every shape.
-                nodes.append(variables.setdefault(entry["name"], Node("null", entry["name"])))
+            if entry["op"] == VARIABLE:
+                # Gluon's shape hints are dropped, so that the bound arrays decide every shape.
+                node = variables.setdefault(entry["name"], Node(VARIABLE, entry["name"]))
             else:
                 inputs = [(nodes[index], output) for index, output, _ in entry["inputs"]]
-                nodes.append(Node(entry["op"], "", entry.get("attrs", {}), inputs, entry.get("subgraphs", [])))
+                node = Node(entry["op"], "", entry.get("attrs", {}), inputs, entry.get("subgraphs", []))
+            nodes.append(node)
         self.outputs: list[Edge] = [(nodes[index], output) for index, output, _ in data["heads"]]
         self._attrs = data["attrs"]
 
     def nodes(self) -> list[Node]:
-        """Those that the outputs depend on, each after its inputs."""
+        """Return all nodes, each after its inputs. An unrolled sequence is too deep for a recursive search."""
         ordered: dict[Node, None] = {}
-        pending = [node for node, _ in reversed(self.outputs)]
-        while pending:
-            missing = [source for source, _ in pending[-1].inputs if source not in ordered]
-            if missing:
-                pending.extend(reversed(missing))
+        stack = [node for node, _ in reversed(self.outputs)]
+        while stack:
+            unvisited = [source for source, _ in stack[-1].inputs if source not in ordered]
+            if unvisited:
+                stack.extend(reversed(unvisited))
             else:
-                ordered.setdefault(pending.pop())
+                ordered.setdefault(stack.pop())
         return list(ordered)
 
     def variables(self) -> dict[str, Node]:
-        return {node.name: node for node in self.nodes() if node.op == "null"}
+        return {node.name: node for node in self.nodes() if node.op == VARIABLE}
 
     def consumers(self, node: Node) -> list[Node]:
-        return [other for other in self.nodes() if any(source is node for source, _ in other.inputs)]
+        """Return the nodes that read this one directly."""
+        return [other for other in self.nodes() if node in other.sources]
 
     def dependents(self, sources: Iterable[Node]) -> set[Node]:
-        """The sources, and all that is computed from them."""
+        """Return the sources, and every node that is computed from them."""
         found = set(sources)
         for node in self.nodes():
-            if any(source in found for source, _ in node.inputs):
+            if not found.isdisjoint(node.sources):
                 found.add(node)
         return found
 
+    def edges_into(self, group: Collection[Node]) -> list[Edge]:
+        """Return the tensors that a group of nodes reads from outside itself, each once."""
+        edges = []
+        for node in self.nodes():
+            if node in group:
+                edges += [edge for edge in node.inputs if edge[0] not in group]
+        return list(dict.fromkeys(edges))
+
     def substitute(self, replacements: dict[Edge, Edge]) -> None:
+        """Make every reader of an edge read its replacement."""
         for node in self.nodes():
             node.inputs = [replacements.get(edge, edge) for edge in node.inputs]
         self.outputs = [replacements.get(edge, edge) for edge in self.outputs]
 
+    def cut_off(self, edges: list[Edge], prefix: str) -> tuple[list[str], Any]:
+        """Replace these tensors by new variables. Return their names, and a Symbol that computes their values."""
+        symbol = self.symbol(edges)
+        names = [f"{prefix}{number}" for number in range(len(edges))]
+        self.substitute({edge: Node(VARIABLE, name).output for edge, name in zip(edges, names, strict=True)})
+        return names, symbol
+
     def to_json(self, outputs: list[Edge] | None = None) -> str:
-        """Operators are named by position, as Gluon's names count the blocks that a process has made."""
-        position = {node: index for index, node in enumerate(self.nodes())}
+        """Return the graph in MXNet's format, with its own outputs or the given ones.
 
-        def listed(edges: list[Edge]) -> list[list[int]]:
-            return [[position[node], output, 0] for node, output in edges]
+        Operators are named by position, so equal graphs give equal text. Gluon's names count the blocks made so far.
+        """
+        positions = {node: position for position, node in enumerate(self.nodes())}
 
-        def entry(node: Node) -> dict[str, Any]:
-            name = node.name or f"{node.op.strip('_').lower()}{position[node]}"
-            described = {"op": node.op, "name": name, "attrs": dict(sorted(node.attrs.items()))}
-            return (
-                described | {"inputs": listed(node.inputs)} | ({"subgraphs": node.subgraphs} if node.subgraphs else {})
-            )
+        def edges_to_json(edges: list[Edge]) -> list[list[int]]:
+            return [[positions[node], output, 0] for node, output in edges]
 
-        variables = [index for node, index in position.items() if node.op == "null"]
-        heads = listed(outputs or self.outputs)
-        return json.dumps(
-            {"nodes": list(map(entry, position)), "arg_nodes": variables, "heads": heads, "attrs": self._attrs}
-        )
+        entries = []
+        for node, position in positions.items():
+            entry = {
+                "op": node.op,
+                "name": node.name or f"{node.op.strip('_').lower()}{position}",
+                "attrs": dict(sorted(node.attrs.items())),
+                "inputs": edges_to_json(node.inputs),
+            }
+            if node.subgraphs:
+                entry["subgraphs"] = node.subgraphs
+            entries.append(entry)
+        variables = [position for node, position in positions.items() if node.op == VARIABLE]
+        heads = edges_to_json(outputs or self.outputs)
+        return json.dumps({"nodes": entries, "arg_nodes": variables, "heads": heads, "attrs": self._attrs})
 
     def symbol(self, outputs: list[Edge] | None = None) -> Any:
+        """Return the graph as a Symbol, with its own outputs or the given ones."""
         return mx.sym.load_json(self.to_json(outputs))
 
-    def shapes(self, variables: Shapes) -> dict[Edge, tuple[int, ...]]:
-        """Of every edge, given those of the variables."""
-        edges = list(dict.fromkeys([*(edge for node in self.nodes() for edge in node.inputs), *self.outputs]))
-        known = {name: variables[name] for name in self.variables()}
-        return dict(zip(edges, self.symbol(edges).infer_shape(**known)[1], strict=True))
+    def shapes(self, variable_shapes: Shapes) -> dict[Edge, tuple[int, ...]]:
+        """Return the shape of every tensor, given those of the variables."""
+        edges = []
+        for node in self.nodes():
+            edges += node.inputs
+        edges = list(dict.fromkeys(edges + self.outputs))
+        known = {name: variable_shapes[name] for name in self.variables()}
+        _, shapes, _ = self.symbol(edges).infer_shape(**known)
+        return dict(zip(edges, shapes, strict=True))
 
 
 def draws_random_numbers(graph_json: str) -> bool:
+    """Return whether a graph may use MXNet's random generator. A Custom operator is Python, so it may."""
     return bool(re.search(r'"op": "[^"]*(random|sample|shuffle|Dropout|Custom)|"rrelu"', graph_json))
 
 
 def with_broadcasting(symbol: Any, shapes: Shapes) -> Any:
-    """On Symbols `a * b` needs equal shapes, and on NDArrays it broadcasts. Where that matters, follow NDArrays."""
+    """Return a Symbol in which `a * b` broadcasts, as it does on NDArrays. On Symbols it needs equal shapes.
+
+    A Symbol whose shapes fit without broadcasting is returned as it is.
+    """
+    known = {name: shapes[name] for name in symbol.list_arguments() if name in shapes}
     try:
-        symbol.infer_shape_partial(**{name: shapes[name] for name in symbol.list_arguments() if name in shapes})
+        symbol.infer_shape_partial(**known)
     except mx.MXNetError:
         data = json.loads(symbol.tojson())
         for entry in data["nodes"]:

@@ -3,7 +3,7 @@
 import io
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
@@ -13,15 +13,16 @@ from ppo_mx.arrays import STATES, Arrays, Shapes, Tensor
 from ppo_mx.errors import InputError
 from ppo_mx.parallel.hardware import refuse_oversized
 from ppo_mx.runtime import memory
-from ppo_mx.runtime.buffers import FlatArrays
-from ppo_mx.runtime.engine import mx, reason
+from ppo_mx.runtime.engine import FlatArrays, mx, reason
 from ppo_mx.runtime.graph import Graph, with_broadcasting
 
 BYTES_PER_WEIGHT = 64  # Gradients, moments, snapshots, and the SVD of the orthogonal draw.
+TRACED_ROWS = 3
+"""The batch size with which shapes are inferred. With one row, any shape would broadcast."""
 
 
 class Function(mx.gluon.Block):
-    """A block with no weights."""
+    """A block with no weights, made from a function of F and named tensors."""
 
     def __init__(self, function: Callable[[Any, Mapping[str, Tensor]], dict[str, Tensor]]) -> None:
         super().__init__()
@@ -29,163 +30,217 @@ class Function(mx.gluon.Block):
 
 
 class Model:
-    """Made from a block for training, or from a stored graph, which needs no code."""
+    """A network and its weights. Make it with `of_block` to train, or with `of_graph` to run without the code.
+
+    The weights lie in the model's buffers, and not in Gluon's parameters. Each is named by its attribute path,
+    such as `network.trunk.0.weight`, since Gluon's own names count the blocks that a process has made.
+    """
 
     def __init__(self, input_shapes: Shapes, context: Any) -> None:
         self.context = context
         self.input_shapes = dict(input_shapes)
-        """Those of one row."""
+        """The shape of one row of each input."""
+        self.output_names: list[str] = []
         self.block: Any = None
         self.parameters: dict[str, Any] = {}
+        """Gluon's Parameter for each weight."""
         self.symbol: Any = None
-        """One step of the block in plain float32. None if the block runs only on NDArrays."""
-        self.output_names: list[str] = []
-        self._layers: list[memory.Memory] = []
-        self._paths: dict[str, str] = {}
+        """One step of the block in plain float32. It is None if the block runs only on NDArrays."""
         self.version = 0
-        """It rises whenever the weights change."""
+        """A count that rises whenever the weights change, so that a runtime knows when its copies are stale."""
+        self._memory_layers: list[memory.Memory] = []
+        self._paths: dict[str, str] = {}
+        """The attribute path for each of Gluon's names."""
 
     @classmethod
     def of_block(cls, block: Any, input_shapes: Shapes, context: Any, eager: bool = False) -> "Model":
-        """`block(F, inputs)` gives a dict. Its weights are 0 until `initialize` or `restore`."""
-        self = cls(input_shapes, context)
-        self.block, self._layers = block, memory.memory_layers(block)
-        if self._layers:
-            self.input_shapes[STATES] = (memory.state_size(self._layers),)
-        try:
-            by_path = block._collect_params_with_prefix()
-            block.collect_params()
-        except ValueError as error:
-            raise InputError(f"The network's parameters cannot be collected: {error}") from None
-        # Gluon numbers its names by the blocks made so far. Attribute paths are the same in any process.
-        self._paths = {parameter.name: path for path, parameter in by_path.items()}
-        parameters = {self._paths.get(name, name): item for name, item in block.collect_params().items()}
-        shapes = self._trace_or_run(parameters) if eager else self._trace_step(parameters)
-        self.parameters = {name: parameters[name] for name in shapes}
-        for unused in (item for name, item in parameters.items() if name not in shapes and item._data is None):
-            with suppress(ValueError):  # Gluon runs a layer even if its result is dropped.
-                unused.initialize(mx.init.Zero(), context, force_reinit=True)
-        count = sum(map(math.prod, shapes.values()))
+        """Trace `block(F, inputs)`, which returns a dict. The weights are 0 until `initialize` or `restore`."""
+        model = cls(input_shapes, context)
+        model.block = block
+        model._memory_layers = memory.memory_layers(block)
+        if model._memory_layers:
+            model.input_shapes[STATES] = (memory.state_size(model._memory_layers),)
+
+        parameters = model._collect_parameters()
+        if eager:
+            shapes = model._trace_or_run(parameters)
+        else:
+            shapes = model._trace_weights(parameters)
+        frozen = set()
+        for name, parameter in parameters.items():
+            if name in shapes and parameter.grad_req == "null":
+                frozen.add(name)
+            elif name not in shapes and parameter._data is None:
+                with suppress(ValueError):  # Gluon runs a layer even if its result is dropped.
+                    parameter.initialize(mx.init.Zero(), context, force_reinit=True)
+        model.parameters = {name: parameters[name] for name in shapes}
+
+        count = sum(math.prod(shape) for shape in shapes.values())
         refuse_oversized(count * BYTES_PER_WEIGHT, f"A network of {count:,} weights")
-        self._allocate(shapes, {name for name in shapes if parameters[name].grad_req == "null"})
-        return self
+        model._allocate(shapes, frozen)
+        return model
 
     @classmethod
     def of_graph(cls, graph: Mapping[str, Any], weights: Arrays, context: Any) -> "Model":
-        self = cls({name: tuple(shape) for name, shape in graph["inputs"].items()}, context)
-        self.symbol, self.output_names = mx.sym.load_json(graph["symbol"]), graph["outputs"]
-        self._allocate({name: array.shape for name, array in weights.items()}, set())
-        return self
+        """Load what `graph()` returned. The weights have the shapes of `weights`, and are 0 until `restore`."""
+        input_shapes = {name: tuple(shape) for name, shape in graph["inputs"].items()}
+        model = cls(input_shapes, context)
+        model.symbol = mx.sym.load_json(graph["symbol"])
+        model.output_names = graph["outputs"]
+        model._allocate({name: array.shape for name, array in weights.items()}, frozen=set())
+        return model
 
-    def graph(self) -> dict[str, Any] | None:
-        """What `of_graph` takes. None if the block cannot run without its code."""
-        if self.symbol is None or any(node.op == "Custom" for node in Graph(self.symbol).nodes()):
-            return None
-        inputs = {name: list(shape) for name, shape in self.input_shapes.items()}
-        return {"symbol": Graph(self.symbol).to_json(), "inputs": inputs, "outputs": self.output_names}
-
-    def layers_only_for(self, name: str) -> int:
-        """How many dense and convolutional layers an output needs that neither `outputs` nor the states need."""
-        if self.symbol is None:
-            return 1
-        graph, needs = Graph(self.symbol), []
-        edges = dict(zip(self.output_names, graph.outputs, strict=True))
-        for wanted in ({name}, {"outputs", STATES} & edges.keys()):
-            graph.outputs = [edges[each] for each in wanted]
-            needs.append(set(graph.nodes()))
-        return sum(node.op in ("FullyConnected", "Convolution") for node in needs[0] - needs[1])
-
-    def shapes(self, rows: int) -> Shapes:
-        """Of the graph's variables, for a batch of that size."""
-        inputs = {name: (rows, *shape) for name, shape in self.input_shapes.items()}
-        return inputs | {name: weight.host.shape for name, weight in self.weights.items()}
+    def _collect_parameters(self) -> dict[str, Any]:
+        """Return the block's parameters by attribute path, and note the paths of Gluon's names."""
+        try:
+            by_path = self.block._collect_params_with_prefix()
+            by_gluon_name = self.block.collect_params()
+        except ValueError as error:
+            raise InputError(f"The network's parameters cannot be collected: {error}") from None
+        self._paths = {parameter.name: path for path, parameter in by_path.items()}
+        return {self._paths.get(name, name): parameter for name, parameter in by_gluon_name.items()}
 
     def _allocate(self, shapes: Shapes, frozen: set[str]) -> None:
-        self.trained = FlatArrays({name: shape for name, shape in shapes.items() if name not in frozen}, self.context)
-        self._frozen = FlatArrays({name: shape for name, shape in shapes.items() if name in frozen}, self.context)
+        trained_shapes = {name: shape for name, shape in shapes.items() if name not in frozen}
+        frozen_shapes = {name: shape for name, shape in shapes.items() if name in frozen}
+        self.trained = FlatArrays(trained_shapes, self.context)
+        self._frozen = FlatArrays(frozen_shapes, self.context)
         self.weights = self.trained.parts | self._frozen.parts
 
+    # Calling and tracing the block
+
     def call(self, F: Any, inputs: Mapping[str, Tensor], sequence_length: int | None = None) -> dict[str, Tensor]:
-        """One step of each row, which also gives the next `states`; or whole sequences."""
-        carrier = memory.Carrier(self._layers, inputs, sequence_length)
-        with memory.carrying(carrier):
+        """Run the block along whole sequences, or for one step of each row, which also gives the next `states`."""
+        recurrent_pass = memory.RecurrentPass(self._memory_layers, inputs, sequence_length)
+        with recurrent_pass.active():
             outputs = self.block(F, inputs)
-        return outputs | {STATES: carrier.new_states(F)} if self._layers and not sequence_length else outputs
+        if self._memory_layers and not sequence_length:
+            return outputs | {STATES: recurrent_pass.next_states(F)}
+        return outputs
 
     def trace(self) -> tuple[Any, list[str]]:
-        """One step as a Symbol, with Gluon's names for the weights, and the names of its outputs."""
-        shapes = {name: (3, *shape) for name, shape in self.input_shapes.items()}
-        outputs = self.call(mx.sym, {name: mx.sym.var(name) for name in shapes})
-        return with_broadcasting(mx.sym.Group(list(outputs.values())), shapes), list(outputs)
+        """Return one step as a Symbol, with Gluon's names for the weights, and the names of its outputs."""
+        outputs = self.call(mx.sym, {name: mx.sym.var(name) for name in self.input_shapes})
+        symbol = mx.sym.Group(list(outputs.values()))
+        return with_broadcasting(symbol, self._batch_shapes(TRACED_ROWS)), list(outputs)
 
     def renamed(self, symbol: Any) -> Any:
-        """With our names for the weights."""
+        """Return a traced Symbol with attribute paths in place of Gluon's names for the weights."""
         graph = Graph(symbol)
         for name, node in graph.variables().items():
             node.name = self._paths.get(name, name)
         return graph.symbol()
 
     def still_traces_alike(self) -> bool:
-        """False once a Python value that the block reads has changed."""
-        return Graph(self.renamed(self.trace()[0])).to_json() == Graph(self.symbol).to_json()
+        """Return whether a new trace equals the first. It does not once a Python value that the block reads changes."""
+        symbol, _ = self.trace()
+        return Graph(self.renamed(symbol)).to_json() == Graph(self.symbol).to_json()
 
-    def _trace_step(self, parameters: Mapping[str, Any]) -> Shapes:
+    def _trace_weights(self, parameters: Mapping[str, Any]) -> Shapes:
+        """Trace the block into `symbol`, and return the shapes of the weights that it uses."""
         symbol, self.output_names = self.trace()
         if symbol.list_auxiliary_states():
             raise InputError(
                 "The network keeps statistics as BatchNorm does, which breaks PPO's ratio. LayerNorm is safe."
             )
-        names = {name: self._paths.get(name, name) for name in symbol.list_arguments() if name not in self.input_shapes}
-        for name in sorted(set(names.values()) - parameters.keys()):
+        arguments = symbol.list_arguments()
+        paths = {name: self._paths.get(name, name) for name in arguments if name not in self.input_shapes}
+        unknown = sorted(set(paths.values()) - parameters.keys())
+        if unknown:
             raise InputError(
-                f"The network uses {name}, which is none of its parameters. "
+                f"The network uses {unknown[0]}, which is none of its parameters. "
                 "Keep layers in attributes or an nn.HybridSequential, and not in a Python list or dict."
             )
-        used = symbol.list_arguments()
+
+        known = {name: shape for name, shape in self._batch_shapes(TRACED_ROWS).items() if name in arguments}
         try:
-            given = {name: (3, *shape) for name, shape in self.input_shapes.items() if name in used}
-            shapes = dict(zip(used, symbol.infer_shape_partial(**given)[0], strict=True))
+            inferred, _, _ = symbol.infer_shape_partial(**known)
         except mx.MXNetError as error:
-            shown = ", ".join(f"{name} of {shape}" for name, shape in self.input_shapes.items())
-            raise InputError(f"The network cannot take {shown}: {reason(error)}") from None
-        for name in (path for name, path in names.items() if not shapes[name] or 0 in shapes[name]):
-            raise InputError(f"The shape of {name} cannot be inferred. Give it where the parameter is made.")
+            inputs = ", ".join(f"{name} of {shape}" for name, shape in self.input_shapes.items())
+            raise InputError(f"The network cannot take {inputs}: {reason(error)}") from None
+        shapes = {paths[name]: shape for name, shape in zip(arguments, inferred, strict=True) if name in paths}
+        for path, shape in shapes.items():
+            if not shape or 0 in shape:
+                raise InputError(f"The shape of {path} cannot be inferred. Give it where the parameter is made.")
         self.symbol = self.renamed(symbol)
-        return {path: shapes[name] for name, path in names.items()}
+        return shapes
 
     def _trace_or_run(self, parameters: Mapping[str, Any]) -> Shapes:
-        """A block that reads `x.shape` or `x.asnumpy()` has no graph. Gluon learns its shapes from a first call."""
+        """Return the weights' shapes from a trace, or else from a first call on NDArrays.
+
+        A block that reads `x.shape` or `x.asnumpy()` cannot be traced, but it can train eagerly.
+        """
         try:
-            with _undisturbed():
-                return self._trace_step(parameters)
+            with _without_prints_and_breakpoints():
+                return self._trace_weights(parameters)
         except InputError:
             raise
         except Exception:
             self.block.hybridize(False)
         for parameter in parameters.values():
             _begin_initialization(parameter)
-        inputs = {name: mx.nd.zeros((3, *shape)) for name, shape in self.input_shapes.items()}
+        inputs = {name: mx.nd.zeros(shape) for name, shape in self._batch_shapes(TRACED_ROWS).items()}
         self.output_names = list(self.call(mx.nd, inputs))
         return {name: parameter.shape for name, parameter in parameters.items() if parameter._data is not None}
 
+    # The traced graph
+
+    def graph(self) -> dict[str, Any] | None:
+        """Return the graph as data for `of_graph`, or None if the block cannot run without its code."""
+        if self.symbol is None:
+            return None
+        graph = Graph(self.symbol)
+        if any(node.op == "Custom" for node in graph.nodes()):
+            return None
+        inputs = {name: list(shape) for name, shape in self.input_shapes.items()}
+        return {"symbol": graph.to_json(), "inputs": inputs, "outputs": self.output_names}
+
+    def subgraph(self, names: Sequence[str]) -> Graph:
+        """Return an editable graph that computes only the named outputs."""
+        graph = Graph(self.symbol)
+        graph.outputs = [graph.outputs[self.output_names.index(name)] for name in names]
+        return graph
+
+    def layers_only_for(self, name: str) -> int:
+        """Count the dense and convolutional layers that an output needs beyond those of `outputs` and the states."""
+        if self.symbol is None:
+            return 1
+        acting = [output for output in self.output_names if output in ("outputs", STATES)]
+        return _count_layers(self.subgraph([*acting, name])) - _count_layers(self.subgraph(acting))
+
+    def shapes(self, rows: int) -> Shapes:
+        """Return the shapes of the graph's inputs and weights, for a batch of that many rows."""
+        return self._batch_shapes(rows) | {name: weight.host.shape for name, weight in self.weights.items()}
+
+    def _batch_shapes(self, rows: int) -> Shapes:
+        return {name: (rows, *shape) for name, shape in self.input_shapes.items()}
+
+    # The weights
+
     def initialize(self, seed: int) -> None:
-        """Draw the weights with Gluon's initialisers. What a factory has set or chosen is kept."""
+        """Draw the weights with Gluon's initialisers. Weights and initialisers that a factory has set are kept."""
         mx.random.seed(seed)
         weights = {}
         for name, buffer in self.weights.items():
             parameter = self.parameters[name]
-            parameter.shape, parameter.grad_req = buffer.host.shape, "null"
+            parameter.shape = buffer.host.shape
+            parameter.grad_req = "null"
             _begin_initialization(parameter)
             parameter._finish_deferred_init()
-            weights[name], parameter._data = parameter.data().asnumpy(), None  # Let go of Gluon's copy.
+            weights[name] = parameter.data().asnumpy()
+            parameter._data = None  # Free Gluon's copy.
         self.restore(weights)
 
     @contextmanager
     def perturbed(self, seed: int) -> Iterator[None]:
-        """For checks. A weight that begins at 0 would hide the layers behind it."""
-        weights, rng = self.state(), np.random.default_rng(seed)
-        noise = {name: rng.standard_normal(array.shape, np.float32) for name, array in weights.items()}
-        self.restore({name: array + 0.1 * (array.std() or 1) * noise[name] for name, array in weights.items()})
+        """Add noise to the weights for a check. A weight that begins at 0 would hide the layers behind it."""
+        weights = self.state()
+        rng = np.random.default_rng(seed)
+        noisy = {}
+        for name, array in weights.items():
+            scale = 0.1 * (array.std() or 1)
+            noisy[name] = array + scale * rng.standard_normal(array.shape, np.float32)
+        self.restore(noisy)
         try:
             yield
         finally:
@@ -195,28 +250,43 @@ class Model:
         return bool(np.isfinite(self.trained.whole.download()).all())
 
     def state(self) -> Arrays:
+        """Return a copy of every weight."""
         return self.trained.state() | self._frozen.state()
 
     def restore(self, weights: Arrays) -> None:
-        shapes = self.trained.shapes | self._frozen.shapes
-        for name, _ in sorted(shapes.items() ^ {name: array.shape for name, array in weights.items()}.items()):
-            raise InputError(f"The saved weights do not fit the network that the config describes, at {name}.")
+        """Overwrite every weight. The names and shapes must be the model's own."""
+        expected = self.trained.shapes | self._frozen.shapes
+        given = {name: array.shape for name, array in weights.items()}
+        different = [name for name in expected | given if expected.get(name) != given.get(name)]
+        if different:
+            raise InputError(
+                f"The saved weights do not fit the network that the config describes, at {min(different)}."
+            )
         self.trained.restore(weights)
         self._frozen.restore(weights)
         self.version += 1
 
 
+def _count_layers(graph: Graph) -> int:
+    return sum(node.op in ("FullyConnected", "Convolution") for node in graph.nodes())
+
+
 def _begin_initialization(parameter: Any) -> None:
-    if parameter._data is None and not parameter._deferred_init:
-        is_vector = parameter.shape is not None and len(parameter.shape) < 2
-        default = mx.init.Uniform() if is_vector else mx.init.Orthogonal(scale=math.sqrt(2), rand_type="normal")
-        parameter.initialize(ctx=mx.cpu(), default_init=default)
+    """Initialise a parameter that its factory has not. By default a matrix is orthogonal, and a vector uniform."""
+    if parameter._data is not None or parameter._deferred_init:
+        return
+    if parameter.shape is not None and len(parameter.shape) < 2:
+        default = mx.init.Uniform()
+    else:
+        default = mx.init.Orthogonal(scale=math.sqrt(2), rand_type="normal")
+    parameter.initialize(ctx=mx.cpu(), default_init=default)
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Whoever debugs a block wants to see numbers, and not the Symbols of our trace."""
-    hook, sys.breakpointhook = sys.breakpointhook, lambda *arguments, **keywords: None
+def _without_prints_and_breakpoints() -> Iterator[None]:
+    """Silence a block while it is traced. Whoever debugs it eagerly wants to see numbers, and not Symbols."""
+    hook = sys.breakpointhook
+    sys.breakpointhook = lambda *arguments, **keywords: None
     try:
         with redirect_stdout(io.StringIO()):
             yield

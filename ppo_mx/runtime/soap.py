@@ -1,78 +1,81 @@
-"""SOAP (Vyas et al. 2024, arXiv:2409.11321): Adam in the eigenbasis of each weight's gradient covariances."""
+"""SOAP (Vyas et al. 2024, arXiv:2409.11321): Adam in the eigenbasis of each weight's gradient covariances.
+
+Each axis of a weight has a running covariance of the gradient, and a basis that follows that matrix's eigenvectors.
+A step rotates the gradient into those bases, takes Adam's direction there, and rotates the result back.
+"""
 
 import copy
 import math
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from ppo_mx.arrays import Arrays
 from ppo_mx.config import Config
-from ppo_mx.runtime.buffers import FlatArrays
+from ppo_mx.runtime.engine import FlatArrays
+from ppo_mx.runtime.flat_optimizer import NEGLIGIBLE, adam_correction, adam_direction, decay_towards, flush_to_zero
 from ppo_mx.runtime.model import Model
-from ppo_mx.runtime.moments import NEGLIGIBLE, adam_correction, adam_direction, decay_towards, flush
 
 LONGEST_AXIS = 512  # Rotating along an axis costs its length for each weight, so a longer one is split in two.
-COVARIANCE_INTERVAL, COVARIANCE_DECAY = 2, 0.98
+COVARIANCE_INTERVAL = 2
+COVARIANCE_DECAY = 0.98
 BASIS_INTERVAL = 20
 WARM_UP_STEPS = 50  # The first bases come from a few gradients, and are poor.
 
 
-def factored(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The axes along which a weight is rotated: its outputs, and its inputs in one axis or two."""
-    outputs, inputs = shape[0], math.prod(shape[1:])
-    if inputs <= LONGEST_AXIS:
-        return outputs, inputs
-    first = next((size for size in (64, 32, 16) if inputs % size == 0), 1)  # a convolution's channels, as a rule
-    return outputs, first, inputs // first
+class _State(TypedDict):
+    """One weight's state: Adam's moments in the rotated space, and two matrices for each axis that is rotated."""
 
-
-def _along(tensor: np.ndarray, matrix: np.ndarray, axis: int) -> np.ndarray:
-    """Each fibre along the axis, as a row, times the matrix."""
-    if axis == tensor.ndim - 1:
-        return (tensor.reshape(-1, len(matrix)) @ matrix).reshape(tensor.shape)
-    return (matrix.T @ tensor.reshape(math.prod(tensor.shape[:axis]), len(matrix), -1)).reshape(tensor.shape)
-
-
-def _rotated(tensor: np.ndarray, bases: list[np.ndarray | None], back: bool = False) -> np.ndarray:
-    for axis, basis in enumerate(bases):
-        if basis is not None:
-            tensor = _along(tensor, basis.T if back else basis, axis)
-    return tensor
+    mean: np.ndarray
+    variance: np.ndarray
+    covariances: list[Any]  # with None for an axis that is not rotated
+    bases: list[Any]
 
 
 class Soap:
+    """An `Optimizer` for the named weights. Its weight decay is decoupled, as in AdamW."""
+
     def __init__(self, model: Model, gradients: FlatArrays, config: Config, names: list[str]) -> None:
-        self._model, self._gradients, self._config = model, gradients, config
-        self._states = {name: _first_state(factored(gradients.shapes[name])) for name in names}
+        self._model = model
+        self._gradients = gradients
+        self._config = config
+        self._states = {name: _initial_state(factored(gradients.shapes[name])) for name in names}
 
     def apply(self, count: int, learning_rate: float, gradient_scale: float) -> None:
-        config = self._config
         learning_rate *= min(count / WARM_UP_STEPS, 1)
+        is_first = count == 1
         for name, state in self._states.items():
-            weight, parameter = self._model.trained.parts[name].host, self._model.parameters[name]
-            gradient = (self._gradients.parts[name].host * np.float32(gradient_scale)).reshape(state["mean"].shape)
-            rate = learning_rate * parameter.lr_mult
+            gradient = self._gradients.parts[name].host * np.float32(gradient_scale)
+            gradient = gradient.reshape(state["mean"].shape)
             # As in the authors' code, a gradient joins the bases only after its own step, and the first makes none.
-            if count > 1:
-                direction = adam_direction(_rotated(gradient, state["bases"]), state["mean"], state["variance"], config)
-                step = _rotated(direction, state["bases"], back=True)
-                correction = adam_correction(count - 1, config.adam_beta1, config.adam_beta2)
-                weight -= rate * correction * step.reshape(weight.shape)
-                if config.weight_decay:
-                    weight *= 1 - rate * config.weight_decay * parameter.wd_mult
-            if count == 1 or count % COVARIANCE_INTERVAL == 0:
-                _add_covariances(state, gradient)
-            if count == 1 or count % BASIS_INTERVAL == 0:
-                _renew_bases(state, exactly=count == 1)
+            if not is_first:
+                self._step(name, gradient, learning_rate, count - 1)
+            if is_first or count % COVARIANCE_INTERVAL == 0:
+                _update_covariances(state, gradient)
+            if is_first or count % BASIS_INTERVAL == 0:
+                _update_bases(state, is_first)
+
+    def _step(self, name: str, gradient: np.ndarray, learning_rate: float, count: int) -> None:
+        config = self._config
+        state = self._states[name]
+        weight = self._model.trained.parts[name].host
+        parameter = self._model.parameters[name]
+        rate = learning_rate * parameter.lr_mult
+        direction = adam_direction(_rotate(gradient, state["bases"]), state["mean"], state["variance"], config)
+        direction = _rotate(direction, state["bases"], back=True)
+        weight -= rate * adam_correction(count, config) * direction.reshape(weight.shape)
+        if config.weight_decay:
+            weight *= 1 - rate * config.weight_decay * parameter.wd_mult
 
     def clear(self, masks: Arrays) -> None:
-        """A rotated weight's variances belong to directions and not to entries, so they go only with the whole."""
+        """Reset the marked entries' momentum. Rotated variances belong to no entry, so they go only with the whole."""
         for name in masks.keys() & self._states.keys():
             state = self._states[name]
             kept = ~masks[name].reshape(state["mean"].shape)
-            state["mean"] = _rotated(_rotated(state["mean"], state["bases"], back=True) * kept, state["bases"])
-            if not kept.any() or all(basis is None for basis in state["bases"]):
+            mean = _rotate(state["mean"], state["bases"], back=True)
+            state["mean"] = _rotate(mean * kept, state["bases"])
+            is_rotated = any(basis is not None for basis in state["bases"])
+            if not is_rotated or not kept.any():
                 state["variance"] *= kept
 
     def state(self) -> dict[str, Any]:
@@ -82,39 +85,77 @@ class Soap:
         self._states = {name: copy.deepcopy(state["states"][name]) for name in self._states}
 
 
-def _first_state(shape: tuple[int, ...]) -> dict[str, Any]:
-    """A vector is not rotated, so it gets plain Adam."""
-    sizes = [size if 1 < size <= 2 * LONGEST_AXIS and math.prod(shape) > size else None for size in shape]
-    return {
-        "mean": np.zeros(shape, np.float32),
-        "variance": np.zeros(shape, np.float32),
-        "covariances": [size and np.zeros((size, size), np.float32) for size in sizes],
-        "bases": [size and np.eye(size, dtype=np.float32) for size in sizes],
-    }
+def factored(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape in which a weight is rotated: its outputs, and its inputs in one axis or two."""
+    outputs = shape[0]
+    inputs = math.prod(shape[1:])
+    if inputs <= LONGEST_AXIS:
+        return outputs, inputs
+    for channels in (64, 32, 16):  # As a rule, so many inputs are the flattened output of a convolution.
+        if inputs % channels == 0:
+            return outputs, channels, inputs // channels
+    return outputs, 1, inputs
 
 
-def _add_covariances(state: dict[str, Any], gradient: np.ndarray) -> None:
+def _initial_state(shape: tuple[int, ...]) -> _State:
+    """Return a state with identity bases. A very long axis is not rotated. Nor is a vector, which gets plain Adam."""
+    state = _State(mean=np.zeros(shape, np.float32), variance=np.zeros(shape, np.float32), covariances=[], bases=[])
+    for size in shape:
+        if 1 < size <= 2 * LONGEST_AXIS and size < math.prod(shape):
+            state["covariances"].append(np.zeros((size, size), np.float32))
+            state["bases"].append(np.eye(size, dtype=np.float32))
+        else:
+            state["covariances"].append(None)
+            state["bases"].append(None)
+    return state
+
+
+def _rotate(tensor: np.ndarray, bases: list[np.ndarray | None], back: bool = False) -> np.ndarray:
+    """Return the tensor in the bases of its axes, or with `back`, out of them."""
+    for axis, basis in enumerate(bases):
+        if basis is None:
+            continue
+        if back:
+            basis = basis.T
+        # Each form is one matrix product that needs no transposed copy of the tensor.
+        if axis == tensor.ndim - 1:
+            rotated = tensor.reshape(-1, len(basis)) @ basis
+        else:
+            rotated = basis.T @ tensor.reshape(math.prod(tensor.shape[:axis]), len(basis), -1)
+        tensor = rotated.reshape(tensor.shape)
+    return tensor
+
+
+def _update_covariances(state: _State, gradient: np.ndarray) -> None:
     for axis, covariance in enumerate(state["covariances"]):
         if covariance is not None:
-            fibres = np.moveaxis(gradient, axis, 0).reshape(len(covariance), -1)
-            decay_towards(covariance, COVARIANCE_DECAY, fibres @ fibres.T)
+            unfolded = np.moveaxis(gradient, axis, 0).reshape(len(covariance), -1)
+            decay_towards(covariance, COVARIANCE_DECAY, unfolded @ unfolded.T)
 
 
-def _renew_bases(state: dict[str, Any], exactly: bool) -> None:
-    """After the first time, by one step of orthogonal iteration. The moments follow their directions."""
-    mean = _rotated(state["mean"], state["bases"], back=True)
+def _update_bases(state: _State, is_first: bool) -> None:
+    """Move each basis to its covariance's eigenvectors, largest first, and carry the moments along.
+
+    The first time they are computed exactly. After that, one step of orthogonal iteration is cheaper and enough.
+    """
+    mean = _rotate(state["mean"], state["bases"], back=True)
     for axis, covariance in enumerate(state["covariances"]):
         if covariance is None:
             continue
-        flush(covariance)
-        scaled = covariance / (np.trace(covariance) + NEGLIGIBLE) + 1e-9 * np.eye(len(covariance), dtype=np.float32)
-        if exactly:
-            basis = np.linalg.eigh(scaled)[1][:, ::-1]
+        flush_to_zero(covariance)
+        ridge = 1e-9 * np.eye(len(covariance), dtype=np.float32)
+        scaled = covariance / (np.trace(covariance) + NEGLIGIBLE) + ridge
+        if is_first:
+            _, eigenvectors = np.linalg.eigh(scaled)
+            basis = eigenvectors[:, ::-1]
         else:
             product = scaled @ state["bases"][axis]
-            order = np.argsort(-np.einsum("ij,ij->j", state["bases"][axis], product), kind="stable")
+            eigenvalues = np.einsum("ij,ij->j", state["bases"][axis], product)
+            order = np.argsort(-eigenvalues, kind="stable")
             state["variance"] = state["variance"].take(order, axis)
-            basis = np.linalg.qr(product[:, order])[0]
-        state["bases"][axis] = np.ascontiguousarray(np.where(np.abs(basis) < 1e-12, 0, basis))
-    state["mean"] = _rotated(mean, state["bases"])
-    flush(state["mean"], state["variance"])
+            basis, _ = np.linalg.qr(product[:, order])
+        basis = np.where(np.abs(basis) < 1e-12, 0, basis)  # Products of tinier entries would be denormal.
+        state["bases"][axis] = np.ascontiguousarray(basis)
+    state["mean"] = _rotate(mean, state["bases"])
+    flush_to_zero(state["mean"])
+    flush_to_zero(state["variance"])

@@ -23,8 +23,7 @@ from helpers import (
 from ppo_mx import ppo_loss
 from ppo_mx.arrays import ungrouped
 from ppo_mx.networks import ActorCritic
-from ppo_mx.runtime import open_runtime
-from ppo_mx.runtime.compiled import runtime as compiled
+from ppo_mx.runtime import compiled, open_runtime
 from ppo_mx.runtime.engine import mx
 
 nn = mx.gluon.nn
@@ -120,11 +119,11 @@ def test_updates_and_the_outputs_after_them(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("in_pieces", [False, True])
+@pytest.mark.parametrize("in_micro_batches", [False, True])
 @pytest.mark.parametrize("case", CASES)
-def test_float32_gradients(case, in_pieces, monkeypatch):
-    if in_pieces:
-        monkeypatch.setattr(compiled, "MAX_PIECE_ROWS", 8)
+def test_float32_gradients(case, in_micro_batches, monkeypatch):
+    if in_micro_batches:
+        monkeypatch.setattr(compiled, "MAX_MICRO_BATCH_ROWS", 8)
     agent, plain, batch = prepare(case)
     expected = updated(plain, batch)
     for name, gradient in updated(agent, batch).items():

@@ -7,14 +7,14 @@ from gymnasium import spaces
 import ppo_mx
 from helpers import learner, new_agent, random_batch, tiny, update
 from ppo_mx.networks import ActorCritic, nn
-from ppo_mx.runtime.compiled import rewrites
+from ppo_mx.runtime import rewrites
 from ppo_mx.runtime.engine import mx
 
 ACTIVATIONS = [
     *(lambda name=name: nn.Activation(name) for name in ("relu", "tanh", "sigmoid", "softrelu", "softsign")),
     *(nn.PReLU, nn.ELU, nn.SELU, nn.GELU, nn.Swish, lambda: nn.LeakyReLU(0.1)),
 ]
-PICTURE_LAYERS = [
+IMAGE_LAYERS = [
     *(lambda: nn.Conv2D(4, 3, padding=1), lambda: nn.Conv2D(4, 2, 2), lambda: nn.Conv2D(4, 3, padding=2, dilation=2)),
     *(lambda: nn.Conv2D(4, 1, groups=2), lambda: nn.Conv2DTranspose(4, 2), nn.InstanceNorm, lambda: nn.GroupNorm(2)),
     *(lambda: nn.MaxPool2D(2, 1), lambda: nn.AvgPool2D(2, 1), lambda: nn.ReflectionPad2D(1)),
@@ -40,7 +40,7 @@ def random_block(seed, num_outputs):
 
     def trunk():
         layers = nn.HybridSequential()
-        for kinds, first in ((PICTURE_LAYERS, nn.Conv2D(4, 4, int(rng.choice([2, 4])))), (VECTOR_LAYERS, nn.Dense(6))):
+        for kinds, first in ((IMAGE_LAYERS, nn.Conv2D(4, 4, int(rng.choice([2, 4])))), (VECTOR_LAYERS, nn.Dense(6))):
             for layer in [first] + [rng.choice(kinds)() for _ in range(rng.integers(3))]:
                 layers.add(layer, *[activation()] * (rng.random() < 0.8))
         return layers

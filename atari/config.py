@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from atari.games import find_game, title_of
 from ppo_mx import Config, InputError
-from ppo_mx.config.metadata import setting
+from ppo_mx.config.metadata import having, setting
 from ppo_mx.config.setting_types import Count, CountOrZero, Factory, Fraction, Margins, field_types
 from ppo_mx.config.settings import Suite
 from ppo_mx.envs.open import evaluates_natively
@@ -50,7 +50,7 @@ class AtariConfig(Config):
     """A game begins after a random number of idle frames, fewer than this."""
     fire_on_reset: bool = setting(True, role="protocol")
     """Press FIRE at the start of a game."""
-    fire_first_action: bool = setting(True, role="protocol")
+    fire_first_action: bool = setting(True, role="protocol", needs=[having("fire_on_reset"), having("sticky_actions")])
     """With fire_on_reset and sticky actions, which may swallow that press, a game's first action is FIRE too."""
     frame_skip: Count = setting(4, role="protocol", limit=MAX_COUNTER)
     """Frames for which an action is held."""

@@ -8,16 +8,20 @@ PPO_MX = [sys.executable, "-c", f"from {__name__} import main; main()"]
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run ppo-mx with these arguments, by default the process's own."""
+    if arguments is None:
+        arguments = sys.argv[1:]
     try:
         from ppo_mx.cli import program  # Imported here, so that an early Ctrl-C gets one line too.
         from ppo_mx.cli.presets import Presets
 
         presets = Presets("experiments.hyperparams", Path(__file__).with_name("pretrained"))
-        program.main(sys.argv[1:] if arguments is None else arguments, presets)
+        program.main(arguments, presets)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         raise SystemExit(130) from None
 
 
 def run_script(preset: str) -> None:
+    """Train this preset, with the process's arguments as flags."""
     main(["train", preset, *sys.argv[1:]])

@@ -96,7 +96,8 @@ def test_the_recipes():
     for language, code in code_blocks("recipes.md"):
         if language == "python":
             Path(code.split()[1]).write_text(with_frozen_presets(code))
-        for line in code.splitlines() if language == "sh" else ():
+            continue
+        for line in code.splitlines():
             command, *words = line.replace("1-5", "1").split()[1:]
             shorter = {"evaluate": ["--episodes=1", "--max-steps=9"], "report": []}.get(command, SHORT)
             main([command, *words, *shorter])

@@ -1,4 +1,4 @@
-"""MiniGrid's DoorKey-5x5, from its Dict of a small picture and a direction. Needs the minigrid extra."""
+"""MiniGrid's DoorKey-5x5, from its Dict of a small image and a direction. Needs the minigrid extra."""
 
 from experiments.hyperparams.discrete import config as discrete
 

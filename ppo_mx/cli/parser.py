@@ -28,7 +28,8 @@ class Parser(argparse.ArgumentParser):
     """A command's parser. Flags take hyphens or underscores, and bad input raises an InputError."""
 
     def __init__(self, command: str, description: str) -> None:
-        super().__init__(f"ppo-mx {command}", description=description, formatter_class=_Formatter, allow_abbrev=False)
+        super().__init__(f"ppo-mx {command}", description=description, formatter_class=_Formatter, add_help=False)
+        self.add_argument("--help", action="help", help="Show this help. So does -h.")
         # argparse would take values such as -1e3 and -1,0 for flags.
         self._negative_number_matcher = re.compile(r"-[^-]")
         self._config_class: type[Config] | None = None
@@ -43,12 +44,17 @@ class Parser(argparse.ArgumentParser):
         A setting's text is left for the config to read, by the same rules as a value in a module or in config.json.
         """
         self._config_class = type(config)
-        self._add_settings(config, with_help=asks_for_help(arguments))
+        # An option of the command's own hides a setting of the same name.
+        types = {name: hint for name, hint in field_types(type(config)).items() if not self._has_flag(flag_of(name))}
+        if asks_for_help(arguments):
+            self._describe_settings(config, types)  # This reads the classes' source, so only --help pays for it.
+        else:
+            self._add_settings(types)
         options, extras = self.parse_known_args(self._normalize(arguments))
         if extras:
             raise InputError(f"{extras[0]!r} belongs to no flag. A setting is typed as --name value.")
         options.settings = {}
-        for name, setting_type in field_types(type(config)).items():
+        for name, setting_type in types.items():
             words = vars(options).pop(SETTING_PREFIX + name, None)
             if words is not None:
                 options.settings[name] = _join_words(name, setting_type, words)
@@ -63,25 +69,20 @@ class Parser(argparse.ArgumentParser):
     def _has_flag(self, flag: str) -> bool:
         return flag in self._option_string_actions
 
-    def _add_settings(self, config: Config, with_help: bool) -> None:
-        """Add a flag for each setting, unless the command has an option of that name."""
-        types = field_types(type(config))
-        names = [name for name in types if not self._has_flag(flag_of(name))]
-        if with_help:
-            self._add_help_by_topic(config, names)
-            return
-        for name in names:
+    def _add_settings(self, types: dict[str, Any]) -> None:
+        """Add a flag for each setting, and a --no- flag for each that is true or false."""
+        for name in types:
             self.add_argument(flag_of(name), dest=SETTING_PREFIX + name, nargs="*")
-        for name in names:
+        for name in types:
             negation = flag_of(f"no_{name}")
             if types[name] in (bool, bool | None) and not self._has_flag(negation):
                 self.add_argument(negation, dest=SETTING_PREFIX + name, action="store_const", const=["false"])
 
-    def _add_help_by_topic(self, config: Config, names: list[str]) -> None:
-        types = field_types(type(config))
+    def _describe_settings(self, config: Config, types: dict[str, Any]) -> None:
+        """Add each setting to the help, under its topic and with its value in `config`."""
         described = field_help(type(config))
         groups = {}
-        for name in names:
+        for name in types:
             topic = described[name].topic or "Your settings"
             if topic not in groups:
                 groups[topic] = self.add_argument_group(topic)
@@ -102,7 +103,7 @@ class Parser(argparse.ArgumentParser):
             if not self._has_flag(flag):
                 raise InputError(f"There is no flag {flag}.{self._suggest_flag(flag)}")
             takes_several = self._option_string_actions[flag].nargs in ("*", "+")
-            if equals and takes_several and not value.startswith(("--", "-h")):
+            if equals and takes_several and not value.startswith("--"):
                 normalized += [flag, value]  # so that further values may follow, as in --hidden-sizes=64 64
             else:
                 normalized.append(flag + equals + value)

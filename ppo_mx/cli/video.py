@@ -1,5 +1,6 @@
 """Filming a policy."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -28,42 +29,68 @@ DEFAULT_FPS = 30
 
 
 def film(saved: SavedAgent, experiment: Experiment, path: Path) -> None:
-    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
-        os.environ.setdefault(driver, "dummy")
+    """Play the policy for `eval_episodes` episodes, and write them to an .mp4 or .gif file."""
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if not os.environ.get("DISPLAY") and find_library("OSMesa"):
         os.environ.setdefault("MUJOCO_GL", "osmesa")
     announce_code(experiment)
     with experiment.code.in_use(), closing(make_rendering_env(experiment)) as env:
         is_mujoco = hasattr(env.unwrapped, "mujoco_renderer") or env.metadata.get("is_mujoco")
-        if is_mujoco and not os.environ.keys() & {"DISPLAY", "MUJOCO_GL"}:
+        if is_mujoco and "DISPLAY" not in os.environ and "MUJOCO_GL" not in os.environ:
             raise InputError("MuJoCo needs OSMesa to draw with no display. On Debian: sudo apt install libosmesa6")
-        write = _write_gif if path.suffix == ".gif" else _write_mp4
-        write(_frames(saved, experiment, env), env.metadata.get("render_fps") or DEFAULT_FPS, path)
+        frames = _play(saved, experiment, env)
+        fps = env.metadata.get("render_fps") or DEFAULT_FPS
+        if path.suffix == ".gif":
+            _write_gif(frames, fps, path)
+        else:
+            _write_mp4(frames, fps, path)
 
 
 class _Camera:
+    """Renders the env that it is called with, and keeps the frames as RGB bytes."""
+
     def __init__(self) -> None:
         self.frames: list[np.ndarray] = []
         self._shape: tuple[int, ...] | None = None
 
     def __call__(self, env: Any) -> None:
         rendered = env.render()
-        rendered = rendered[0] if isinstance(env, VectorEnv) and rendered is not None else rendered
-        frame = np.atleast_3d(rendered)
-        is_bytes = frame.dtype.kind in "iu" and frame.size and 0 <= frame.min() <= frame.max() <= 255
-        if not is_bytes or np.ndim(rendered) not in (2, 3) or frame.shape[2] not in (1, 3, 4):
-            given = "None" if rendered is None else f"{frame.dtype} of shape {np.shape(rendered)}"
+        if isinstance(env, VectorEnv) and rendered is not None:
+            rendered = rendered[0]
+        if not _is_image(rendered):
+            given = "None"
+            if rendered is not None:
+                given = f"{np.asarray(rendered).dtype} of shape {np.shape(rendered)}"
             raise InputError(f"{env_name(env)}: render() must give (height, width, 3) integers up to 255, not {given}.")
-        if frame.shape != (self._shape or frame.shape):
+        frame = np.atleast_3d(rendered)
+        if self._shape is not None and frame.shape != self._shape:
             raise InputError(f"{env_name(env)}: render() gave frames of {self._shape} and then {frame.shape}.")
         self._shape = frame.shape
-        self.frames.append(np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)).astype(np.uint8, order="C"))
+        height, width, _ = frame.shape
+        rgb = np.broadcast_to(frame[..., :3], (height, width, 3))
+        self.frames.append(rgb.astype(np.uint8, order="C"))
 
 
-def _frames(saved: SavedAgent, experiment: Experiment, env: Any) -> Iterator[np.ndarray]:
-    config, camera, size = experiment.config, _Camera(), env.num_envs if isinstance(env, VectorEnv) else 1
+def _is_image(rendered: Any) -> bool:
+    """Return whether this is a grey, RGB or RGBA image of integers from 0 to 255."""
+    if np.ndim(rendered) not in (2, 3):
+        return False
+    frame = np.atleast_3d(rendered)
+    if frame.dtype.kind not in "iu" or frame.size == 0 or frame.shape[2] not in (1, 3, 4):
+        return False
+    return bool(frame.min() >= 0 and frame.max() <= 255)
+
+
+def _play(saved: SavedAgent, experiment: Experiment, env: Any) -> Iterator[np.ndarray]:
+    """Yield the frames of the episodes. In a vector env, the first env plays them all."""
+    config = experiment.config
+    camera = _Camera()
+    env_count = 1
+    if isinstance(env, VectorEnv):
+        env_count = env.num_envs
     plan = EnvPlan(
-        range(size),
+        range(env_count),
         config.seed,
         seeds.Stream.FINAL_EVALUATION,
         config.eval_max_steps,
@@ -72,7 +99,8 @@ def _frames(saved: SavedAgent, experiment: Experiment, env: Any) -> Iterator[np.
         episodes_in_a_row=config.eval_episodes,
         camera=camera,
     )
-    quotas = [config.eval_episodes] + [0] * (size - 1)
+    quotas = [0] * env_count
+    quotas[0] = config.eval_episodes
     group = Group(saved.agent, open_in_process(experiment, plan, env), quotas, np.random.default_rng(config.seed))
     with naming_evaluation_errors():
         group.reset()
@@ -83,31 +111,44 @@ def _frames(saved: SavedAgent, experiment: Experiment, env: Any) -> Iterator[np.
 
 
 def _write_mp4(frames: Iterator[np.ndarray], fps: float, path: Path) -> None:
-    first, count = next(frames), 1
-    with closing(imageio_ffmpeg.write_frames(str(path), first.shape[1::-1], fps=fps, macro_block_size=2)) as encoder:
+    first = next(frames)
+    height, width, _ = first.shape
+    written = 0
+    with closing(imageio_ffmpeg.write_frames(str(path), (width, height), fps=fps, macro_block_size=2)) as encoder:
         encoder.send(None)
-        encoder.send(first.tobytes())
-        for frame in frames:
+        for frame in itertools.chain([first], frames):
             encoder.send(frame.tobytes())
-            count += 1
+            written += 1
     # The encoder's exit status is not passed on, so a full disk shows only in the file.
-    try:
-        is_whole = sum(1 for _ in imageio_ffmpeg.read_frames(str(path), output_params=["-s", "2x2"])) - 1 >= count
-    except (OSError, RuntimeError):
-        is_whole = False
-    if not is_whole:
+    if _count_frames(path) < written:
         raise OSError("the video came out incomplete, as when the disk is full")
 
 
+def _count_frames(path: Path) -> int:
+    """Return the number of frames in an MP4 file, or 0 if it cannot be decoded."""
+    try:
+        reader = imageio_ffmpeg.read_frames(str(path), output_params=["-s", "2x2"])
+        next(reader)  # The first item describes the video.
+        return sum(1 for _ in reader)
+    except (OSError, RuntimeError):
+        return 0
+
+
 def _write_gif(frames: Iterator[np.ndarray], fps: float, path: Path) -> None:
-    # A GIF counts in hundredths of a second, and browsers need at least two. Frames are repeated or dropped to fit.
+    # A GIF counts in hundredths of a second, and browsers need at least two for each image.
     hundredths = max(math.floor(100 / fps), 2)
-    ticks_per_frame = 100 / fps / hundredths
-    pictures = (
-        Image.fromarray(frame)
-        for index, frame in enumerate(frames)
-        for _ in range(math.ceil(index * ticks_per_frame), math.ceil((index + 1) * ticks_per_frame))
-    )
-    next(pictures).save(path, save_all=True, append_images=pictures, duration=10 * hundredths, loop=0)
+    images = _resample(frames, images_per_frame=100 / fps / hundredths)
+    first = next(images)
+    first.save(path, save_all=True, append_images=images, duration=10 * hundredths, loop=0)
+    # Reading to the last image fails if the file was cut short.
     with Image.open(path) as written:
         written.seek(written.n_frames - 1)  # type: ignore[attr-defined]
+
+
+def _resample(frames: Iterator[np.ndarray], images_per_frame: float) -> Iterator[Image.Image]:
+    """Yield the frames as images, repeating or dropping some to give this many for each frame on average."""
+    count = 0
+    for seen, frame in enumerate(frames, start=1):
+        while count < seen * images_per_frame:
+            yield Image.fromarray(frame)
+            count += 1

@@ -1,4 +1,4 @@
-"""Which settings may change once a policy has been trained."""
+"""Comparing a run's settings with those that its policy was trained with."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,30 +11,40 @@ from ppo_mx.config.settings import Config
 from ppo_mx.errors import InputError
 
 SHAPES_THE_ACTIONS = action_settings(Config)  # SHIM
-INCIDENTAL = [
-    name for name in setting_names(Config, "hardware", "logging") if name not in ("label", "eval_episodes")
-]  # SHIM
-
-
-def refuse_changes(names: Iterable[str], trained: Mapping[str, Any], now: Mapping[str, Any], source: str) -> None:
-    def shown(value: Any) -> str:  # Code that no file holds may be handed in anew.
-        return references.display_name(value) if references.UNSAVED in str(value) else to_flag(value)
-
-    for name in names:
-        if trained[name] != now[name] and not (references.UNSAVED in str(trained[name]) and now[name]):
-            raise InputError(
-                f"{source} has {name} {shown(now[name])}, but the policy was trained with {shown(trained[name])}. "
-                "That would be another policy."
-            )
+INCIDENTAL = [n for n in setting_names(Config, "hardware", "logging") if n not in ("label", "eval_episodes")]  # SHIM
 
 
 def compare_with_training(
     policy: Mapping[str, Any], settings: Mapping[str, Any], source: str, also_fixed: Iterable[str] = ()
 ) -> list[str]:
-    """Refuse settings that do not fit the policy, and describe the other changes."""
-    trained, now = with_defaults(policy["config"]), with_defaults(settings)
+    """Refuse saved `settings` that do not fit the policy, and return a description of each other change."""
+    trained = with_defaults(policy["config"])
+    now = with_defaults(settings)
     refuse_changes([*fixed_settings(Config), *also_fixed], trained, now, source)
-    compared = [name for name in now if name in trained and name not in (*CODE_KEYS, *INCIDENTAL, "label")]
-    return [
-        f"{name} {to_flag(now[name])}, not {to_flag(trained[name])}" for name in compared if now[name] != trained[name]
-    ]
+    ignored = {*CODE_KEYS, *setting_names(Config, "hardware", "logging")}
+    changes = []
+    for name in now:
+        if name in trained and name not in ignored and now[name] != trained[name]:
+            changes.append(f"{name} {to_flag(now[name])}, not {to_flag(trained[name])}")
+    return changes
+
+
+def refuse_changes(names: Iterable[str], trained: Mapping[str, Any], now: Mapping[str, Any], source: str) -> None:
+    """Refuse any change to the settings with these names. `source` says where the new values come from."""
+    for name in names:
+        is_supplied_again = _is_unsaved(trained[name]) and now[name]  # Code that no file holds must be passed anew.
+        if trained[name] != now[name] and not is_supplied_again:
+            raise InputError(
+                f"{source} has {name} {_show(now[name])}, but the policy was trained with {_show(trained[name])}. "
+                "That would be another policy."
+            )
+
+
+def _is_unsaved(value: Any) -> bool:
+    return references.UNSAVED in str(value)
+
+
+def _show(value: Any) -> str:
+    if _is_unsaved(value):
+        return references.display_name(value)
+    return to_flag(value)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import gymnasium
+
 from ppo_mx.config import references
 from ppo_mx.config.schedules import levels
 from ppo_mx.config.setting_types import flag_of, is_code
@@ -153,19 +155,33 @@ def _has_images(config: Any, spaces: Any) -> bool:
     return bool(spaces.observations.images) or config.network_factory is not None
 
 
+def _has_parts(config: Any, spaces: Any) -> bool:
+    return isinstance(spaces.observations.space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple)
+
+
+def _normalizes(config: Any, spaces: Any) -> bool:
+    may_normalize_images = bool(spaces.observations.images) and config.normalize_pictures is not False
+    return config.normalize_observations or may_normalize_images
+
+
 def _has_gaussian_actions(config: Any, spaces: Any) -> bool:
     return spaces.actions.real_count > 0 and config.distribution != "beta"
 
 
 IMAGES = Need("images", _has_images)
-GAUSSIAN_ACTIONS = Need("Gaussian actions", _has_gaussian_actions)
+PARTS = Need("a Dict or Tuple observation", _has_parts)
+NORMALIZATION = Need("normalize_observations or normalize_pictures", _normalizes)
 DISCRETE_ACTIONS = Need("discrete actions", lambda config, spaces: len(spaces.actions.sizes) > 0)
 CONTINUOUS_ACTIONS = Need("continuous actions", lambda config, spaces: spaces.actions.real_count > 0)
+GAUSSIAN_ACTIONS = Need("Gaussian actions", _has_gaussian_actions)
+SEVERAL_EPOCHS = Need("more than one epoch", lambda config, spaces: config.epochs > 1)
+NAMED_ENV = Need("an env_factory that takes `config`", lambda config, spaces: _reads_config(config.env_factory))
 OUR_NETWORK = Need(
     "a network_factory that takes `config`", lambda config, spaces: _reads_config(config.network_factory)
 )
+CONV = having("network", "auto", "conv", unless="network_factory")
 MEMORY = having("memory", "lstm", "gru", unless="network_factory")
-NAMED_ENV = Need("an env_factory that takes `config`", lambda config, spaces: _reads_config(config.env_factory))
+CRITIC = having("baseline", "critic", unless="loss_function")
 
 
 def refuse_idle_setting(name: str, variants: Sequence[tuple[Any, Any]]) -> None:

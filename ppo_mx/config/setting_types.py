@@ -112,11 +112,10 @@ def _read_wrapper(value: Any) -> Any:
 
 def _read_keywords(value: Any) -> dict[str, Any]:
     """Read a dict, its literal, or NAME=VALUE pairs."""
-    if isinstance(value, str):
-        if value.lstrip().startswith("{"):
-            value = _read_literal(value)
-        else:
-            value = _read_pairs(value)
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = _read_literal(value)
+    elif isinstance(value, str):
+        value = _read_pairs(value)
     if not isinstance(value, abc.Mapping) or TUPLE_KEY in value:
         raise ValueError("expected a dict")
     return _copy_for_saving(dict(value))

@@ -13,12 +13,17 @@ from typing import Any, Literal, TypeVar
 
 from ppo_mx.config.metadata import (
     CONTINUOUS_ACTIONS,
+    CONV,
+    CRITIC,
     DISCRETE_ACTIONS,
     GAUSSIAN_ACTIONS,
     IMAGES,
     MEMORY,
     NAMED_ENV,
+    NORMALIZATION,
     OUR_NETWORK,
+    PARTS,
+    SEVERAL_EPOCHS,
     check_limits,
     having,
     setting,
@@ -104,7 +109,7 @@ class Config:
     # Observations
     normalize_observations: bool = setting(False, shapes_actions=True, aliases=["norm_obs", "normalize"])
     """Standardise vector observations by their running mean and deviation. Images are left alone."""
-    observation_clip: Positive = setting(10.0, shapes_actions=True)
+    observation_clip: Positive = setting(10.0, shapes_actions=True, needs=[NORMALIZATION])
     """Standardised numbers are cut at this many deviations, so that a rare one cannot swamp the rest. Not bytes."""
     normalize_pictures: bool | None = setting(None, shapes_actions=True, needs=[IMAGES])
     """Standardise each pixel by its running mean and deviation. None means only in small images."""
@@ -114,7 +119,7 @@ class Config:
     """Our networks multiply their input by this. None means 1/255 for uint8 images, and otherwise 1."""
     drop_observations: Names = setting((), shapes_actions=True)
     """Parts of a Dict or Tuple observation to leave out, such as mission."""
-    flatten_observations: bool = setting(True, shapes_actions=True)
+    flatten_observations: bool = setting(True, shapes_actions=True, needs=[PARTS])
     """Join the parts of a Dict or Tuple without images into one vector. Otherwise a block gets them by name."""
 
     # Exploration
@@ -146,7 +151,7 @@ class Config:
     """Train values towards GAE + value, or towards the bootstrapped discounted return."""
     value_lambda: Fraction | None = None
     """The GAE weight in the value targets. None means gae_lambda."""
-    fresh_advantages: bool = False
+    fresh_advantages: bool = setting(False, needs=[SEVERAL_EPOCHS])
     """Before each further epoch, make the values, advantages and value targets again with the present weights."""
     standardize_advantages: Literal["minibatch", "rollout", "none"] = setting(
         "minibatch", aliases=["normalize_advantage", "norm_adv"]
@@ -162,15 +167,15 @@ class Config:
     """Your function of (F, data, config) that gives the loss and its terms. None means ppo_mx.ppo_loss."""
     clip_range: Scheduled = setting(0.2, aliases=["clip_coef"])
     """How far from 1 the probability ratio may move before its gradient is cut."""
-    value_clip_range: Scheduled | None = setting(None, aliases=["clip_range_vf", "clip_vloss"])
+    value_clip_range: Scheduled | None = setting(None, needs=[CRITIC], aliases=["clip_range_vf", "clip_vloss"])
     """How far a value may move before its gradient is cut, in the learner's reward units."""
-    value_loss: Literal["squared", "huber"] = "squared"
+    value_loss: Literal["squared", "huber"] = setting("squared", needs=[CRITIC])
     """The error of a value against its target."""
     huber_delta: Positive = setting(1.0, float32=True, needs=[having("value_loss", "huber", unless="loss_function")])
     """The error at which the Huber loss turns from quadratic to linear."""
     value_bins: Count | None = setting(None, limit=4_096, fixed=True)
     """The value is the mean of a distribution over this many bins, trained by HL-Gauss. It needs scale_rewards."""
-    value_weight: Scheduled = setting(0.5, float32=True, aliases=["vf_coef"])
+    value_weight: Scheduled = setting(0.5, float32=True, needs=[CRITIC], aliases=["vf_coef"])
     """The value loss's weight."""
     entropy_weight: Scheduled = setting(0.01, float32=True, aliases=["ent_coef"])
     """The entropy bonus's weight."""
@@ -224,15 +229,15 @@ class Config:
     """The dense layers' widths. None means 512 for conv, 128 for small images and 64,64 for mlp."""
     value_hidden_sizes: Sizes | None = setting(None, limit=65_536, fixed=True, needs=[OUR_NETWORK])
     """Other widths for the value, which then has a trunk of its own."""
-    conv_filters: Sizes = setting((32, 64, 64), limit=65_536, fixed=True, needs=[IMAGES, OUR_NETWORK])
+    conv_filters: Sizes = setting((32, 64, 64), limit=65_536, fixed=True, needs=[IMAGES, CONV, OUR_NETWORK])
     """Each convolution's number of filters."""
-    conv_kernels: Sizes = setting((8, 4, 3), limit=65_536, fixed=True, needs=[IMAGES, OUR_NETWORK])
+    conv_kernels: Sizes = setting((8, 4, 3), limit=65_536, fixed=True, needs=[IMAGES, CONV, OUR_NETWORK])
     """Each convolution's kernel width."""
-    conv_strides: Sizes = setting((4, 2, 1), limit=65_536, shapes_actions=True, needs=[IMAGES, OUR_NETWORK])
+    conv_strides: Sizes = setting((4, 2, 1), limit=65_536, shapes_actions=True, needs=[IMAGES, CONV, OUR_NETWORK])
     """Each convolution's stride."""
-    residual_blocks: CountOrZero = setting(0, limit=256, fixed=True, needs=[IMAGES, OUR_NETWORK])
+    residual_blocks: CountOrZero = setting(0, limit=256, fixed=True, needs=[IMAGES, CONV, OUR_NETWORK])
     """Residual blocks after the convolutions, each of two 3x3 convolutions as wide as the last."""
-    center_pictures: bool = setting(False, shapes_actions=True, needs=[IMAGES, OUR_NETWORK])
+    center_pictures: bool = setting(False, shapes_actions=True, needs=[IMAGES, CONV, OUR_NETWORK])
     """The conv network subtracts each image's mean and multiplies by 8. It helps on a plain, bright background."""
     activation: Activation | None = setting(None, shapes_actions=True, needs=[OUR_NETWORK], aliases=["activation_fn"])
     """None means relu for conv and tanh for mlp."""

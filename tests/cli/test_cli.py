@@ -9,6 +9,17 @@ from ppo_mx import extras
 from ppo_mx.cli.program import COMMANDS
 
 LONG_GRID = ("epochs", "horizon", "num-envs")
+MODULE_WITH_A_SETTING = '''
+from dataclasses import dataclass
+from ppo_mx import Config
+
+@dataclass(frozen=True, kw_only=True)
+class Mine(Config):
+    bonus: int = 3
+    """Paid in 10% of the steps."""
+
+config = Mine(gamma=0.5)
+'''
 
 
 @pytest.mark.parametrize(
@@ -21,6 +32,15 @@ LONG_GRID = ("epochs", "horizon", "num-envs")
         ("train gone.py", "no file gone.py"),
         ("train cartpole --learnig-rate 1", "Did you mean --learning-rate?"),
         ("train cartpole --gamma 2", "--gamma"),
+        ("train cartpole --gamma", "--gamma needs a value"),
+        ("train cartpole --gam 0.9", "Did you mean --gamma?"),
+        ("train cartpole 0.9", "'0.9' belongs to no flag"),
+        ("train cartpole --no-scale-rewards true", "'true' belongs to no flag"),
+        ("train cartpole --no-gamma", "no flag --no-gamma"),
+        ("evaluate", "required: RUN"),
+        ("evaluate run --episods 2", "Did you mean --episodes?"),
+        ("evaluate run --set gamma", "--set takes NAME=VALUE"),
+        ("sweep cartpole --grid clone-weight 1 2", "it needs auxiliary_interval"),
         ("train cartpole --total-steps many", "--total-steps"),
         ("train cartpole --epsilon-rule best", "--epsilon-rule"),
         ("train cartpole --num-minibatches 999", "only 256 samples"),
@@ -101,6 +121,14 @@ def test_help(cli, command):
     outcome = cli(command, "--help")
     assert outcome.status == 0
     assert f"ppo-mx {command}" in outcome.out
+
+
+def test_help_shows_each_setting_by_topic_with_the_modules_value(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(MODULE_WITH_A_SETTING)
+    text = " ".join(cli("train", "mine.py", "--help").out.split())
+    assert "Targets: --advantage-function" in text
+    assert "--gamma X The discount. (default: 0.5)" in text
+    assert text.endswith("Your settings: --bonus N Paid in 10% of the steps. (default: 3)")
 
 
 @pytest.mark.parametrize("command", ["presets", "sweep --help"], ids=["short output", "long output"])

@@ -32,6 +32,17 @@ def test_step_counts(typed):
         ("--scale-rewards", "scale_rewards", True),
         ("--no-eval-deterministic", "eval_deterministic", False),
         ("--shared-trunk false", "shared_trunk", False),
+        ("--no_shared_trunk", "shared_trunk", False),
+        ("--no-scale-rewards --scale-rewards", "scale_rewards", True),
+        ("--gamma 0.5 --gamma 0.9", "gamma", 0.9),
+        ("--target-return -1e3", "target_return", -1000),
+        ("--target-return=-.5", "target_return", -0.5),
+        ("--hidden-sizes=32 16", "hidden_sizes", (32, 16)),
+        ("--hidden-sizes", "hidden_sizes", ()),
+        ("--env-kwargs a=-1 b=x_y", "env_kwargs", {"a": -1, "b": "x_y"}),
+        ("--label=--x_y", "label", "--x_y"),
+        ("--label -high", "label", "-high"),
+        ("--data a/*.csv,b/[0-9].txt c", "data", ("a/*.csv", "b/[0-9].txt", "c")),
     ],
 )
 def test_flags(flags, name, expected):

@@ -22,7 +22,7 @@ from ppo_mx.config.setting_types import field_types, to_flag
 from ppo_mx.config.user_code import UserCode
 from ppo_mx.run_folder.folder import RunFolder
 
-PIECES = [
+FRAGMENTS = [
     *"0123579,,-.:@=()[]{}'\" e_",
     "1e9",
     "1e400",
@@ -41,7 +41,7 @@ VALUES = [None, True, -1, 0, 3, 0.5, 1e308, 10**40, "", "x", "1,2", [], [1], [[1
 
 
 def text(rng):
-    return "".join(rng.choices(PIECES, k=rng.randint(0, 5)))
+    return "".join(rng.choices(FRAGMENTS, k=rng.randint(0, 5)))
 
 
 def test_flags_give_a_config_that_round_trips():

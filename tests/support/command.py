@@ -13,4 +13,6 @@ PPO_MX = [sys.executable, "-c", "import command; command.main()"]
 
 
 def main(arguments=None):
-    program.main(sys.argv[1:] if arguments is None else arguments, PRESETS)
+    if arguments is None:
+        arguments = sys.argv[1:]
+    program.main(arguments, PRESETS)

@@ -6,10 +6,10 @@ EXTRAS = {
     "box2d": ["box2d>=2.3.10", "pygame-ce>=2.5"],
     "mujoco": ["mujoco>=3.2", "imageio>=2.34", "packaging"],
     "mpi": ["mpi4py>=4.1", "mpich>=4.2"],
-    "plot": ["matplotlib>=3.8", "scipy>=1.15"],
+    "plot": ["matplotlib>=3.8", "pandas>=2.1", "scipy>=1.15"],
     "video": ["imageio-ffmpeg>=0.5", "pillow>=10", "pygame-ce>=2.5"],
     "tensorboard": ["tensorboardX>=2.6"],
-    "tune": ["optuna>=4.2,<5", "matplotlib>=3.8", "scipy>=1.15"],
+    "tune": ["optuna>=4.2,<5", "matplotlib>=3.8", "pandas>=2.1", "scipy>=1.15"],
     "agents": ["pettingzoo>=1.25", "mpe2>=1.2"],
     "minigrid": ["minigrid>=3.1"],
     # MXNet's exporter uses onnx.mapping, which 1.19 removed.
@@ -22,6 +22,7 @@ EXTRAS["dev"] = [
     *EXTRAS["envpool"],
     "pytest>=8",
     "pytest-xdist",
+    "tyro>=1.0,<2",  # the benchmarks' flags
     "ruff",
     "mypy",
     "mkdocs>=1.6,<2",
@@ -54,7 +55,6 @@ setup(
         "rich>=13",
         "safetensors>=0.4",
         "threadpoolctl>=3.1",
-        "tyro>=1.0,<2",
         # MXNet imports distutils, which only setuptools still supplies.
         "setuptools; python_version >= '3.12'",
     ],

@@ -2,7 +2,7 @@
 
 from benchmarks.measure import measure, preset_config, print_table
 from ppo_mx.messages import say
-from ppo_mx.run_folder.provenance import hardware
+from ppo_mx.run.announcement import describe_hardware
 
 # The longer Breakout run holds two checkpoint intervals, and the shorter CartPole run is the whole preset.
 ITERATIONS = {"breakout": 20, "cartpole": 390}
@@ -28,7 +28,7 @@ def describe(preset: str) -> list[list[str]]:
 
 
 if __name__ == "__main__":
-    print(f"{hardware()}\n")
+    print(f"{describe_hardware()}\n")
     print_table(
         ["Run", "Steps", "Microseconds a step", "Peak MB", "Logs, checkpoints and the rest"],
         [row for preset in ITERATIONS for row in describe(preset)],

@@ -16,7 +16,7 @@ from ppo_mx.cli.flags import parse_settings
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.messages import say
 from ppo_mx.parallel.hardware import core_count
-from ppo_mx.run_folder.provenance import hardware
+from ppo_mx.run.announcement import describe_hardware
 
 # torch goes first, so that the peer does not pull in another build.
 PEER_PACKAGES = (
@@ -57,7 +57,7 @@ WORKS = (
         8192,
         (
             Variant("default"),
-            *[Variant("float32", ("--precision=float32",))] * hardware()["bfloat16"],
+            *[Variant("float32", ("--precision=float32",))] * describe_hardware()["bfloat16"],
             Variant("one process", ("--workers=1",)),
             Variant("the breakout preset, which does less work a step", preset="breakout", length=2),
             Variant("the atari-fast preset", preset="atari-fast", length=4),
@@ -179,7 +179,7 @@ def main(
     --only names presets, and --limits also times the envs alone and a large matrix product.
     """
     python = install_peer(peer_venv)
-    print(f"{hardware()}\n")
+    print(f"{describe_hardware()}\n")
     cores = sorted(os.sched_getaffinity(0))
     for work in (work for work in WORKS if work.preset in only or not only):
         os.sched_setaffinity(0, cores[: work.cores])

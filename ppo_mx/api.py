@@ -1,24 +1,22 @@
 """The package's entry points. They import MXNet only when they need it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from ppo_mx.analysis.runs import Run
-from ppo_mx.config import Config
+from ppo_mx.config import Config, references
+from ppo_mx.parallel.children import Child
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.config.references import display_name
-from ppo_mx.config.user_code import refuse_training_on_import
+from ppo_mx.config.user_code import UserCode, refuse_training_on_import
 from ppo_mx.errors import InputError
 from ppo_mx.messages import say
-from ppo_mx.parallel.ranks import job_ranks, speaks_for_job
+from ppo_mx.parallel.ranks import job_ranks, launched_ranks, speaks_for_job
 from ppo_mx.policy import Policy
 from ppo_mx.run.callbacks import Callback, checked_callbacks
-from ppo_mx.run.identity import probed, refuse_other_run
-from ppo_mx.run.job import Job
-from ppo_mx.run.launch import launch
+from ppo_mx.run.announcement import describe_process
+from ppo_mx.run.launch import Job, launch, wait_for_training
+from ppo_mx.run.planning import may_hold_data, plan_run
 from ppo_mx.run_folder.folder import PathLike, RunFolder, default_run_dir
-from ppo_mx.run_folder.provenance import describe_process
 
 Checkpoint = Literal["latest", "best"]
 Code = Config | Literal["saved", "current"]
@@ -37,7 +35,7 @@ def train(
     Args:
         config: The settings.
         run_dir: The folder to make. By default a new one under `runs/`.
-        resume: If `run_dir` holds a run of the same settings and code, go on with it.
+        resume: If `run_dir` holds a run of the same method, task and seed, go on with it.
         callbacks: Functions that get an `Iteration` after every update.
         quiet: Print no progress.
     """
@@ -53,23 +51,27 @@ def train_experiment(
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
 ) -> Path:
+    """Train as `train` does. The command calls this, since it also knows the hyperparameter module."""
     refuse_training_on_import()
+    is_finished = False
     with job_ranks().sync_errors():
-        experiment, config = experiment.validated(), experiment.config
+        experiment = experiment.validated()
         if resume and run_dir is None:
             raise InputError("--resume needs --run-dir, which names the run to start or to go on with.")
-        folder = RunFolder(default_run_dir(_task_name(config), config.seed) if run_dir is None else run_dir)
-        if resume := resume and folder.holds_run:
-            refuse_other_run(folder, probed(experiment)[0], "--run-dir")
-            experiment = folder.read_experiment(supplied=config).replace(workers=config.workers, threads=config.threads)
+        if run_dir is None:
+            run_dir = default_run_dir(_task_name(experiment.config), experiment.config.seed)
+        folder = RunFolder(run_dir)
+        resuming = resume and folder.holds_run
+        if resuming:
+            plan_run(experiment, share_on_host=0, is_new_run=False).refuse_other_run(folder, "--run-dir")
+            is_finished = folder.read_record().status == "finished"
         else:
             folder.refuse_to_overwrite()
-        is_finished = resume and Run.read(folder).is_finished
     if all(job_ranks().gather(is_finished)):
         if speaks_for_job() and not quiet:
             say(f"{folder.path} is finished.")
         return folder.path
-    return launch(Job(experiment, folder, resume, quiet, describe_process()), checked_callbacks(callbacks))
+    return launch(Job(experiment, folder, resuming, quiet, describe_process()), checked_callbacks(callbacks))
 
 
 def resume(
@@ -98,8 +100,33 @@ def resume(
     folder = RunFolder(run_dir)
     changes = _given(total_steps=total_steps, workers=workers, threads=threads)
     with job_ranks().sync_errors():
-        experiment = folder.read_experiment(*_read_code(code)).replace(**changes).validated()
-    return launch(Job(experiment, folder, True, quiet, describe_process()), checked_callbacks(callbacks))
+        current_code, supplied = _read_code(code)
+        user_code = folder.read_code(current_code)
+        needs_child = user_code.differs_from_loaded()
+        if needs_child and (callbacks or launched_ranks() > 1):
+            raise InputError(
+                "This process has imported another version of the run's files, so the run needs a new process, "
+                'which passed callbacks and mpiexec cannot reach. Resume before you import them, or with code="current".'
+            )
+    arguments = (folder, current_code, supplied, changes, quiet, describe_process())
+    if needs_child:
+        child = _call_in_child(user_code, folder.read_settings(), _resume_here, *arguments, ())
+        return wait_for_training(child, folder)
+    return _resume_here(*arguments, checked_callbacks(callbacks))
+
+
+def _resume_here(
+    folder: RunFolder,
+    current_code: bool,
+    supplied: Config | None,
+    changes: dict[str, Any],
+    quiet: bool,
+    provenance: dict[str, Any],
+    callbacks: Sequence[Callback],
+) -> Path:
+    with job_ranks().sync_errors():
+        experiment = folder.read_experiment(current_code, supplied).replace(**changes).validated()
+    return launch(Job(experiment, folder, True, quiet, provenance), callbacks)
 
 
 def load(run_dir: PathLike, *, checkpoint: Checkpoint = "latest", seed: int | None = None) -> Policy:
@@ -142,10 +169,41 @@ def evaluate(
     Returns:
         The dict that `ppo-mx evaluate --json` prints. Returns are sums of the env's raw rewards.
     """
+    changes = _given(eval_episodes=episodes, seed=seed, eval_deterministic=deterministic, eval_max_steps=max_steps)
+    return evaluate_with_changes(run_dir, checkpoint, code, settings | changes)
+
+
+def evaluate_with_changes(run_dir: PathLike, checkpoint: str, code: Code, changes: dict[str, Any]) -> dict[str, Any]:
+    """Evaluate as `evaluate` does, on the user's modules as a new process would have them."""
+    from ppo_mx.run.saved import read_policy
+
+    current_code, supplied = _read_code(code)
+    source = read_policy(run_dir, checkpoint)
+    user_code = source.code(current_code)
+    holds_state = user_code.holds_state() or may_hold_data(user_code)
+    arguments = (run_dir, checkpoint, current_code, supplied, changes)
+    if user_code.differs_from_loaded() or (holds_state and not user_code.is_bound_to_process()):
+        return _call_in_child(user_code, source.settings, _evaluate_here, *arguments).result()
+    return _evaluate_here(*arguments)
+
+
+def _evaluate_here(
+    run_dir: PathLike, checkpoint: str, current_code: bool, supplied: Config | None, changes: dict[str, Any]
+) -> dict[str, Any]:
     from ppo_mx.run.saved import load_agent
 
-    changes = _given(eval_episodes=episodes, seed=seed, eval_deterministic=deterministic, eval_max_steps=max_steps)
-    return load_agent(run_dir, checkpoint, *_read_code(code)).evaluate(**settings | changes)
+    return load_agent(run_dir, checkpoint, current_code, supplied).evaluate(**changes)
+
+
+def _call_in_child(code: UserCode, settings: dict[str, Any], function: Callable[..., Any], *arguments: Any) -> Child:
+    """Start a call in a new process, with the run's files and any of its code that only this process holds."""
+    unsaved = {reference: target for reference, target in references.unsaved.items() if reference in str(settings)}
+    return code.call_in_child(_call_with_unsaved, unsaved, function, *arguments)
+
+
+def _call_with_unsaved(unsaved: dict[str, Any], function: Callable[..., Any], *arguments: Any) -> Any:
+    references.unsaved.update(unsaved)
+    return function(*arguments)
 
 
 def _given(**settings: Any) -> dict[str, Any]:
@@ -153,12 +211,16 @@ def _given(**settings: Any) -> dict[str, Any]:
 
 
 def _read_code(code: Code) -> tuple[bool, Config | None]:
-    """Whether to take the files as they are now, and a config that supplies code."""
-    if not isinstance(code, Config) and code not in ("saved", "current"):
+    """Return whether to take the files as they are now, and any config that supplies code."""
+    if isinstance(code, Config):
+        return False, code
+    if code not in ("saved", "current"):
         raise InputError(f'code must be "saved", "current" or a ppo_mx.Config, not {code!r}.')
-    return code == "current", code if isinstance(code, Config) else None
+    return code == "current", None
 
 
 def _task_name(config: Config) -> str:
-    """A factory may ignore `env`, whose default would then name the wrong task."""
-    return display_name(config.env_factory) if config.env_factory and config.env == Config.env else config.env
+    """Return a name for a new folder. A factory may ignore `env`, whose default would then name the wrong task."""
+    if config.env_factory and config.env == Config.env:
+        return references.display_name(config.env_factory)
+    return config.env

@@ -7,11 +7,11 @@ from ppo_mx.errors import InputError
 MODULES = {
     "envpool": ["envpool"],
     "mpi": ["mpi4py"],
-    "plot": ["matplotlib", "scipy"],
+    "plot": ["matplotlib", "pandas", "scipy"],
     "video": ["imageio_ffmpeg", "PIL", "pygame"],
     "tensorboard": ["tensorboardX"],
     "onnx": ["onnx", "onnxruntime"],
-    "tune": ["optuna", "matplotlib", "scipy"],
+    "tune": ["optuna", "matplotlib", "pandas", "scipy"],
 }
 
 

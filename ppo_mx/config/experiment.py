@@ -1,4 +1,4 @@
-"""A config together with the user's code that it names. These two are a run's identity."""
+"""A config together with the user's code that it names, and how the two are written as JSON."""
 
 import dataclasses
 import functools
@@ -13,14 +13,17 @@ from typing import Any
 import cloudpickle
 
 from ppo_mx.config import references
-from ppo_mx.config.setting_types import admits, field_types, to_json
+from ppo_mx.config.metadata import fixed_settings, setting_names
+from ppo_mx.config.setting_types import admits, field_types, to_flag, to_json
 from ppo_mx.config.settings import Config
-from ppo_mx.config.user_code import SourceFile, UserCode, import_folder, search_also
+from ppo_mx.config.user_code import SourceFile, UserCode
 from ppo_mx.errors import InputError
 
 BASE_CLASS = "ppo_mx:Config"  # the public path, so that the class may move inside the package
-ATARI_CLASS, ATARI_SETTINGS = "atari:AtariConfig", {"noop_max", "fire_on_reset", "terminal_on_life_loss"}
-CODE_KEYS = ("config_class", "config_module", "module_files", "module_values")
+SUITE_CLASSES = {"": BASE_CLASS, "atari": "atari:AtariConfig"}
+"""The config class of each suite. A run folder names only its suite, so reading one imports no stranger's code."""
+CODE_KEYS = ("suite", "config_class", "config_module", "module_files", "module_values")
+"""The entries of config.json that are no settings."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,12 @@ class Experiment:
     module: str | None = None
     """The user's hyperparameter module. It may register envs, and define `callbacks`."""
     code: UserCode = field(default_factory=UserCode, compare=False)
-    _known: dict[int, tuple[Any, str]] = field(default_factory=dict, compare=False, repr=False)
-    """Code that has been named or found, with its reference, by its id."""
+    _references: dict[int, tuple[Any, str]] = field(default_factory=dict, compare=False, repr=False)
+    """Each function or class that has been named or found, with its reference, by its id."""
 
     @classmethod
     def of_file(cls, file: Path) -> "Experiment":
+        """Import a hyperparameter module."""
         if not file.is_file():
             raise InputError(f"There is no file {file}.")
         code = UserCode()
@@ -46,160 +50,227 @@ class Experiment:
         return cls(config, module.__name__, code)
 
     def replace(self, **settings: Any) -> "Experiment":
+        """Return a copy with these settings changed, as flags change them."""
         return dataclasses.replace(self, config=self.config._changed(**settings))
 
     def validated(self) -> "Experiment":
+        """Return a copy whose config has been checked as a whole."""
         return dataclasses.replace(self, config=self.config._validated())
 
     def import_module(self) -> Any:
-        return references.import_module(self.module, "This run") if self.module else None
+        """Import the hyperparameter module, if there is one."""
+        if self.module is None:
+            return None
+        return references.import_module(self.module, "This run")
 
-    def gather_code(self, classes: Iterable[type] = ()) -> None:
-        """Note the user's files behind the settings, and behind the classes of the env that they built."""
+    def code_references(self) -> list[str]:
+        """Return the references of the config's class, and of each function or class among the settings."""
         data = self.to_data()
-        texts = [data["env"], *_references_in(data, type(self.config))]
-        roots = [text.partition(":")[0] for text in texts if ":" in text and not text.startswith(references.UNSAVED)]
-        unsaved = [references.unsaved.get(text) for text in self.unsaved_references()]
-        roots += [getattr(item, "__module__", "") for item in [*classes, *unsaved]]
-        self.code.add_imports_of([*roots, self.module or ""])
-        self.code.note_values()
+        values = [data["config_class"]]
+        for name in _code_settings(type(self.config)):
+            if isinstance(data[name], list):
+                values += data[name]
+            else:
+                values.append(data[name])
+        return [value for value in values if isinstance(value, str) and references.is_reference(value)]
 
     def unsaved_references(self) -> list[str]:
-        found = _references_in(self.to_data(), type(self.config))
-        return [reference for reference in found if reference.startswith(references.UNSAVED)]
+        """Return the references of the code that no file holds."""
+        return [reference for reference in self.code_references() if reference.startswith(references.UNSAVED)]
+
+    def gather_code(self) -> None:  # SHIM
+        pass
+
+    # Writing
 
     def to_data(self) -> dict[str, Any]:
-        kind = type(self.config)
-        config_class = BASE_CLASS if kind is Config else self._reference("config_class", kind)
+        """Return the content of config.json."""
+        config_class = type(self.config)
+        class_reference = BASE_CLASS
+        if config_class is not Config:
+            class_reference = self._reference("config_class", config_class)
         settings = {}
-        for name, setting_kind in field_types(kind).items():
+        for name, setting_type in field_types(config_class).items():
             value = getattr(self.config, name)
             try:
-                settings[name] = to_json(value, functools.partial(self._reference, name), setting_kind)
+                settings[name] = to_json(value, functools.partial(self._reference, name), setting_type)
             except ValueError as error:
                 raise InputError(f"{name} is {value!r}, which a run cannot save: {error}.") from None
-        files = {name: file.path for name, file in sorted(self.code.files.items())}
-        values = {"module_values": self.code.values} if self.code.values else {}
-        return {"config_class": config_class, "config_module": self.module, "module_files": files, **values, **settings}
+        data: dict[str, Any] = {
+            "suite": self.config._suite.name,
+            "config_class": class_reference,
+            "config_module": self.module,
+            "module_files": {name: file.path for name, file in sorted(self.code.files.items())},
+        }
+        if self.code.constants:
+            data["module_values"] = dict(self.code.constants)
+        return data | settings
 
     def _reference(self, setting: str, target: Any) -> str:
-        if id(target) not in self._known:
-            reference = self._importable(target) or self._through_config(setting, target)
-            self._known[id(target)] = target, reference or references.unsaved_reference(target)
-        return self._known[id(target)][1]
+        """Return the text by which a run finds a function or class again."""
+        if id(target) not in self._references:
+            reference = self._reference_by_name(target) or self._reference_through_config(setting, target)
+            self._references[id(target)] = (target, reference or references.unsaved_reference(target))
+        return self._references[id(target)][1]
 
-    def _importable(self, target: Any) -> str | None:
+    def _reference_by_name(self, target: Any) -> str | None:
+        """Return `module:name` for code at the top level of a file."""
         if isinstance(target, functools.partial):
-            function = None if target.args else self._importable(target.func)
-            return function and references.with_keywords(function, target.keywords)
-        module, name = getattr(target, "__module__", ""), getattr(target, "__qualname__", "")
+            function = self._reference_by_name(target.func)
+            if function is None or target.args:
+                return None
+            return references.with_keywords(function, target.keywords)
+        module = getattr(target, "__module__", "")
+        name = getattr(target, "__qualname__", "")
         if getattr(sys.modules.get(module), name, None) is not target:
             return None
-        module = self.code.name_script(name) if module == "__main__" else module
-        # A test's or a notebook's module may have no file.
-        return (
-            f"{module}:{name}"
-            if module in self.code.files or hasattr(sys.modules.get(module or ""), "__file__")
-            else None
-        )
+        if module == "__main__":
+            module = self.code.add_script(name) or ""
+        if module in self.code.files or hasattr(sys.modules.get(module), "__file__"):
+            return f"{module}:{name}"
+        return None  # A test's or a notebook's module may have no file.
 
-    def _through_config(self, setting: str, target: Any) -> str | None:
-        """A lambda or a partial is found again through the `config` of the module that holds it."""
-        inner = getattr(getattr(target, "func", target), "__module__", None)
-        for name in filter(None, (self.module, inner, "__main__")):
-            held = getattr(getattr(sys.modules.get(name), "config", None), setting, None)
-            places = {f"{setting}.{index}": item for index, item in enumerate(held)} if isinstance(held, tuple) else {}
-            for place, item in ({setting: held} | places).items():
-                module = item is target and (self.code.name_script("config") if name == "__main__" else name)
-                if module:
-                    return f"{module}:config.{place}"
+    def _reference_through_config(self, setting: str, target: Any) -> str | None:
+        """Return `module:config.setting` for a lambda or a partial that a module's `config` holds."""
+        function = getattr(target, "func", target)
+        for module in (self.module or "", getattr(function, "__module__", ""), "__main__"):
+            value = getattr(getattr(sys.modules.get(module), "config", None), setting, None)
+            candidates = {setting: value}
+            if isinstance(value, tuple):
+                candidates = {f"{setting}.{index}": item for index, item in enumerate(value)}
+            paths = [path for path, item in candidates.items() if item is target]
+            if paths and module == "__main__":
+                module = self.code.add_script("config") or ""
+            if paths and module:
+                return f"{module}:config.{paths[0]}"
         return None
+
+    # Reading
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any], code: UserCode, supplied: Config | None = None) -> "Experiment":
-        """It imports a config class of the user's. `supplied` gives the code that no file holds."""
-        for name, file in code.files.items():
-            search_also(import_folder(name, file.path))
+        """Rebuild an experiment, which imports a config class of the user's. `supplied` has the unsaved code."""
+        code.search_their_folders()
+        class_reference = data.get("config_class", BASE_CLASS)
+        if not (isinstance(class_reference, str) and references.is_reference(class_reference)):
+            raise InputError(f"config_class must be a 'module:attribute' reference, not {class_reference!r}.")
         settings = {name: value for name, value in data.items() if name not in CODE_KEYS}
-        known = {}
+        known: dict[int, tuple[Any, str]] = {}
 
-        def found(reference: Any) -> Any:
+        def find(reference: Any, supplied_code: Any = None) -> Any:
+            if not isinstance(reference, str):
+                return reference
+            if supplied_code is not None and reference.startswith(references.UNSAVED):
+                # We take the user's word that this is the run's code, unless this process still has another.
+                if references.unsaved.setdefault(reference, supplied_code) is not supplied_code:
+                    return supplied_code
             target = references.resolve(reference)
-            if isinstance(reference, str):
-                known[id(target)] = target, reference
+            known[id(target)] = (target, reference)
             return target
 
-        with code.in_use():
-            class_reference = data.get("config_class", BASE_CLASS)
-            if not (isinstance(class_reference, str) and references.is_reference(class_reference)):
-                raise InputError(f"config_class must be a 'module:attribute' reference, not {class_reference!r}.")
-            is_supplied = supplied is not None and class_reference.startswith(references.UNSAVED)
-            kind = type(supplied) if is_supplied else found(class_reference)
-            if not (isinstance(kind, type) and issubclass(kind, Config)):
+        with code.importable():
+            config_class = find(class_reference, supplied and type(supplied))
+            if not (isinstance(config_class, type) and issubclass(config_class, Config)):
                 raise InputError(f"config_class {class_reference} is not a kind of ppo_mx.Config.")
-            for name in _code_settings(kind) & settings.keys():
-                if supplied is not None and references.UNSAVED in str(settings[name]):
-                    settings[name] = getattr(supplied, name)
-                elif name not in field_types(Config) and isinstance(settings[name], str):
-                    settings[name] = found(settings[name])  # The user's own code calls these.
-            return cls(kind(**settings), data.get("config_module"), code, known)
+            for name in _code_settings(config_class):
+                value = settings.get(name)
+                if supplied is not None and references.UNSAVED in str(value):
+                    supplied_value = getattr(supplied, name)
+                    if isinstance(value, list) and len(value) == len(supplied_value):
+                        settings[name] = tuple(map(find, value, supplied_value))
+                    elif isinstance(value, str):
+                        settings[name] = find(value, supplied_value)
+                    else:
+                        settings[name] = supplied_value
+                elif name not in field_types(Config) and isinstance(value, str):
+                    settings[name] = find(value)  # The user's own code calls these.
+            return cls(config_class(**settings), data.get("config_module"), code, known)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (self.for_child(),)
-
-    def for_child(self) -> bytes:
-        """A message for a process that we start. It is never stored."""
-        data = self.to_data()
+        """Describe the experiment for a child process. Such a message is never stored."""
         try:
             unsaved = cloudpickle.dumps({name: references.resolve(name) for name in self.unsaved_references()})
         except (TypeError, cloudpickle.pickle.PicklingError) as error:
             raise InputError(f"The config's code cannot reach other processes: {error}. Put it in a file.") from None
-        return cloudpickle.dumps((data, self.code.files, self.code.is_saved, unsaved))
+        return _received, (self.to_data(), self.code, unsaved)
+
+    def for_child(self) -> bytes:  # SHIM
+        return cloudpickle.dumps(self)
 
     @classmethod
     @contextmanager
-    def from_parent(cls, message: bytes) -> Iterator["Experiment"]:
-        data, files, is_saved, unsaved = cloudpickle.loads(message)
-        code = UserCode(files, data.get("module_values"))
-        code.is_saved = is_saved
-        with code.in_use():
-            references.unsaved.update(cloudpickle.loads(unsaved))
-            yield cls.from_data(data, code)
+    def from_parent(cls, message: bytes) -> Iterator["Experiment"]:  # SHIM
+        experiment = cloudpickle.loads(message)
+        with experiment.code.in_use():
+            yield experiment
 
 
-def _received(message: bytes) -> Experiment:
-    with Experiment.from_parent(message) as experiment:
-        return experiment
+def _received(data: dict[str, Any], code: UserCode, unsaved: bytes) -> Experiment:
+    with code.importable():
+        references.unsaved.update(cloudpickle.loads(unsaved))
+        return Experiment.from_data(data, code)
 
 
 def base_config(data: Mapping[str, Any]) -> Config:
-    """The settings that ppo_mx itself reads. None of the user's code is imported."""
-    kind = references.resolve(ATARI_CLASS) if data.keys() >= ATARI_SETTINGS else Config
-    return kind(**{name: value for name, value in data.items() if name in field_types(kind)})
+    """Return the saved settings that ppo_mx itself reads. None of the user's code is imported."""
+    suite = str(data.get("suite", ""))
+    if suite not in SUITE_CLASSES:
+        raise InputError(f"suite cannot be {suite!r}.")
+    config_class = references.resolve(SUITE_CLASSES[suite])
+    names = field_types(config_class).keys() - {"data"}  # A subclass may use that name for a setting of another type.
+    return config_class(**{name: value for name, value in data.items() if name in names})
 
 
 def with_defaults(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Saved settings in one spelling, with those that an earlier release did not have."""
+    """Return saved settings in one spelling, with the defaults of those that they lack."""
     config = base_config(data)
-    ours = {name: to_json(getattr(config, name), kind=kind) for name, kind in field_types(type(config)).items()}
-    return ours | {name: value for name, value in data.items() if name not in ours}
+    settings = {}
+    for name, setting_type in field_types(type(config)).items():
+        settings[name] = to_json(getattr(config, name), repr, setting_type)
+    return settings | {name: value for name, value in data.items() if name not in settings or name == "data"}
+
+
+def compare_with_training(
+    policy: Mapping[str, Any], settings: Mapping[str, Any], source: str, also_fixed: Iterable[str] = ()
+) -> list[str]:
+    """Refuse saved `settings` that do not fit the policy, and return a description of each other change."""
+    trained = with_defaults(policy["config"])
+    now = with_defaults(settings)
+    refuse_changes([*fixed_settings(Config), *also_fixed], trained, now, source)
+    ignored = {*CODE_KEYS, *setting_names(Config, "hardware", "logging")}
+    changes = []
+    for name in now:
+        if name in trained and name not in ignored and now[name] != trained[name]:
+            changes.append(f"{name} {to_flag(now[name])}, not {to_flag(trained[name])}")
+    return changes
+
+
+def refuse_changes(names: Iterable[str], trained: Mapping[str, Any], now: Mapping[str, Any], source: str) -> None:
+    """Refuse any change to the settings with these names. `source` says where the new values come from."""
+    for name in names:
+        is_supplied_again = references.UNSAVED in str(trained[name]) and now[name]
+        if trained[name] != now[name] and not is_supplied_again:
+            new, old = (references.display_name(to_flag(settings[name])) for settings in (now, trained))
+            raise InputError(
+                f"{source} has {name} {new}, but the policy was trained with {old}. That would be another policy."
+            )
 
 
 def saved_code(settings: Mapping[str, Any], copies: Path, current: bool = False) -> UserCode:
-    """A run's copies of the user's files or, if `current`, those files as they are now."""
-    files, paths = {}, settings.get("module_files") or {}
-    for name, path in {**{copy.stem: str(copy) for copy in sorted(copies.glob("*.py"))}, **paths}.items():
-        candidates = [copies / f"{name}.py", Path(path)][:: -1 if current else 1]
-        if source := next((file for file in candidates if file.is_file()), None):
-            files[name] = SourceFile(path, source.read_bytes())
-    return UserCode(files, settings.get("module_values"))
+    """Return a run's copies of the user's files or, if `current`, those files as they are now."""
+    paths = {copy.stem: str(copy) for copy in sorted(copies.glob("*.py"))}
+    paths.update(settings.get("module_files") or {})
+    files = {}
+    for name, path in paths.items():
+        candidates = [copies / f"{name}.py", Path(path)]
+        if current:
+            candidates.reverse()
+        existing = [file for file in candidates if file.is_file()]
+        if existing:
+            files[name] = SourceFile(path, existing[0].read_bytes())
+    return UserCode(files, settings.get("module_values"), is_saved=not current)
 
 
-def _code_settings(kind: type) -> set[str]:
-    return {name for name, setting_kind in field_types(kind).items() if admits(setting_kind, abc.Callable)}
-
-
-def _references_in(data: Mapping[str, Any], kind: type) -> list[str]:
-    values = [data[name] for name in ("config_class", *sorted(_code_settings(kind)))]
-    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    return [item for item in items if isinstance(item, str) and references.is_reference(item)]
+def _code_settings(config_class: type) -> list[str]:
+    """Return the settings that can hold a function or a class."""
+    return [name for name, setting_type in field_types(config_class).items() if admits(setting_type, abc.Callable)]

@@ -1,48 +1,74 @@
-"""Naming a function or class as text, finding it by that name, and calling it."""
+"""Naming a function or class as text, finding it by that name, and calling it.
+
+A reference is `module:attribute`, or `module:attribute(size=4)` with literal keywords.
+"""
 
 import ast
 import functools
-import hashlib
 import importlib
 import inspect
 import re
-from collections import deque
+import secrets
 from collections.abc import Callable, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import ModuleType
 from typing import Any
-
-import numpy as np
 
 from ppo_mx.errors import InputError
 
 UNSAVED = "<unsaved>"
 unsaved: dict[str, Any] = {}
 """Code that no file holds, such as a notebook's, by the reference that runs save in its place."""
+_object_ids: dict[int, tuple[Any, str]] = {}
 
 
 def _split(reference: str) -> tuple[str, dict[str, Any]]:
-    """`module:attribute(size=4)` as the name and the keywords, which are literals."""
-    name, bracket, _ = reference.partition("(")
-    call = ast.parse(f"f{reference.removeprefix(name)}", mode="eval").body if bracket else ast.Call(None, [], [])  # type: ignore[arg-type]
-    if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name) or not isinstance(call, ast.Call) or call.args:
+    """Return a reference's name and keywords, or raise ValueError."""
+    name, bracket, arguments = reference.partition("(")
+    if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name):
+        raise ValueError(reference)
+    if not bracket:
+        return name, {}
+    call = ast.parse(f"f({arguments}", mode="eval").body
+    if not isinstance(call, ast.Call) or call.args:
         raise ValueError(reference)
     return name, {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
 
 
 def is_reference(text: str) -> bool:
+    if text.startswith(UNSAVED):
+        return True
     try:
-        return text.startswith(UNSAVED) or bool(_split(text))
+        _split(text)
     except (SyntaxError, TypeError, ValueError):
         return False
+    return True
 
 
 def with_keywords(reference: str, keywords: Mapping[str, Any]) -> str | None:
-    """None unless the keywords read back as they are."""
-    text = f"{reference}({', '.join(f'{name}={value!r}' for name, value in keywords.items())})"
-    return text if is_reference(text) and _split(text)[1] == keywords else None
+    """Return the reference with keywords, or None if they would not read back as they are."""
+    arguments = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
+    text = f"{reference}({arguments})"
+    if is_reference(text) and _split(text)[1] == keywords:
+        return text
+    return None
+
+
+def object_id(target: Any) -> str:
+    """Return a random id, which stays the same for one object in one process."""
+    if id(target) not in _object_ids:
+        _object_ids[id(target)] = (target, secrets.token_hex(4))  # Held, so that Python never reuses its id.
+    return _object_ids[id(target)][1]
+
+
+def unsaved_reference(target: Any) -> str:
+    """Return a reference to code that no file holds. It resolves only in this process and its children."""
+    reference = f"{UNSAVED}:{display_name(target)}#{object_id(target)}"
+    unsaved[reference] = target
+    return reference
 
 
 def import_module(name: str, purpose: str) -> ModuleType:
+    """Import a module. If there is none, say that `purpose` needs it."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -52,6 +78,7 @@ def import_module(name: str, purpose: str) -> ModuleType:
 
 
 def resolve(target: Callable[..., Any] | str) -> Any:
+    """Return the function or class that a reference names. A function or class is returned as it is."""
     if not isinstance(target, str):
         return target
     if target.startswith(UNSAVED):
@@ -71,10 +98,13 @@ def resolve(target: Callable[..., Any] | str) -> Any:
         raise InputError(f"{name} cannot be found: {error}.") from None
     if not callable(found):
         raise InputError(f"{name} is not a function or a class.")
-    return functools.partial(found, **keywords) if keywords else found
+    if keywords:
+        return functools.partial(found, **keywords)
+    return found
 
 
 def display_name(target: Any) -> str:
+    """Return a name for a function, a class or a reference, for use in messages."""
     if isinstance(target, str):
         return target.removeprefix(f"{UNSAVED}:").partition("#")[0]
     if isinstance(target, functools.partial):
@@ -90,66 +120,15 @@ def call_by_name(target: Callable[..., Any] | str, offered: Mapping[str, Any], *
     """Call the user's code with the given arguments, and with those of the offered ones that it names."""
     function = resolve(target)
     signature = inspect.signature(function)
-    taken = {*list(signature.parameters)[: len(positional)], *getattr(function, "keywords", ())}
-    arguments = {name: value for name, value in offered.items() if name in signature.parameters.keys() - taken} | given
+    open_names = set(list(signature.parameters)[len(positional) :])
+    open_names -= set(getattr(function, "keywords", ()))  # A partial has filled these.
+    arguments = {name: value for name, value in offered.items() if name in open_names}
+    arguments.update(given)
     try:
         signature.bind(*positional, **arguments)
     except TypeError as error:
-        offer = f" It may ask by name for {', '.join(offered)}." if offered else ""
-        raise InputError(f"{display_name(target)} cannot be called: {error}.{offer}") from None
+        message = f"{display_name(target)} cannot be called: {error}."
+        if offered:
+            message += f" It may ask by name for {', '.join(offered)}."
+        raise InputError(message) from None
     return function(*positional, **arguments)
-
-
-def unsaved_reference(target: Any) -> str:
-    """A reference that holds in this process only. Its digest keeps runs of different code apart."""
-    known = next((reference for reference, held in unsaved.items() if held is target), None)
-    reference = known or f"{UNSAVED}:{display_name(target)}#{fingerprint(target)}"
-    unsaved[reference] = target
-    return reference
-
-
-def fingerprint(target: Any, depth: int = 8) -> str:
-    outline = _outline(target, getattr(getattr(target, "func", target), "__module__", ""), depth)
-    return hashlib.sha256(repr(outline).encode()).hexdigest()[:8]
-
-
-def _outline(value: Any, module: str, depth: int) -> Any:
-    """What a function does and the values that it holds, in a form that is the same in any process."""
-
-    def each(items: Any) -> list[Any]:
-        return [_outline(item, module, depth - 1) for item in items] if depth else []
-
-    if value is None or isinstance(value, str | bytes | int | float | np.generic):
-        return value
-    if isinstance(value, np.ndarray):
-        return hashlib.sha256(value.tobytes()).hexdigest()
-    if isinstance(value, np.random.Generator):
-        return repr(value.bit_generator.state)
-    if isinstance(value, list | tuple | deque):
-        return each(value)
-    if isinstance(value, set | frozenset):
-        return sorted(map(repr, each(value)))
-    if isinstance(value, dict):
-        return each(value.items())
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, each(value.co_consts)
-    if isinstance(value, functools.partial):
-        return each([value.func, value.args, value.keywords])
-    if isinstance(value, MethodType):
-        return each([value.__func__, value.__self__])
-    if isinstance(value, FunctionType | type) and value.__module__ in (module, "__main__"):
-        if isinstance(value, type):
-            public = (item for name, item in vars(value).items() if callable(item) or not name.startswith("_"))
-            return each([*value.__bases__, *public])
-        held = [*inspect.getclosurevars(value).nonlocals.values(), *map(value.__globals__.get, _names(value.__code__))]
-        return each([value.__code__, value.__defaults__, value.__kwdefaults__, *held])
-    if isinstance(value, FunctionType | type | ModuleType):
-        return value.__name__
-    return each([type(value), getattr(value, "__dict__", None)])
-
-
-def _names(code: CodeType) -> list[str]:
-    return [
-        *code.co_names,
-        *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)),
-    ]

@@ -1,72 +1,143 @@
-"""What a run says at its start: what it has guessed, and what it cannot promise."""
+"""What a run says and records at each start: the machine, the network, and what it cannot promise."""
 
+import platform
+import re
+import shlex
+import subprocess
+import sys
 from collections.abc import Mapping
-from typing import Any
+from datetime import datetime, timezone
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from ppo_mx.algorithm import architecture
-from ppo_mx.algorithm.agent import Agent
+import psutil
+
 from ppo_mx.arrays import OBSERVATIONS
 from ppo_mx.config import references
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.envs.probe import EnvDescription
+from ppo_mx.config.user_code import CHECKOUT
 from ppo_mx.messages import say
+from ppo_mx.parallel.hardware import core_count, cpu_flags
+from ppo_mx.run.planning import RunPlan
 from ppo_mx.run_folder.folder import RunFolder
+from ppo_mx.run_folder.record import UNKNOWN, RunRecord
 
-AFFECT_ROUNDING = ("precision", "threads", "workers", "versions")
+if TYPE_CHECKING:
+    from ppo_mx.algorithm.agent import Agent
+
+PACKAGES = ("ale-py", "box2d", "gymnasium", "mujoco", "mxnet", "mxnet-cu117", "numpy", "opencv-python-headless", "ppo-mx")
+USERS_STEPS = ("rollout_hook", "advantage_function", "update_function")
 
 
-def describe_network(agent: Agent) -> str:
-    config, codec = agent.config, agent.spaces.observations
-    convolutions = architecture.convolutions_by_part(config, codec)
-    kind = "small conv" if architecture.SMALL_CONVOLUTIONS in convolutions.values() else "conv"
-    kind = kind if any(convolutions.values()) else "mlp"
-    kind = references.display_name(config.network_factory) if config.network_factory else kind
-    if agent.has_memory:
-        kind += " with memory" if config.memory == "none" else f" with {config.memory}"
+def describe_process() -> dict[str, Any]:
+    """Return the time, the command, the commits, the versions and the machine."""
+    versions = {"python": platform.python_version()}
+    for name in PACKAGES:
+        for distribution in metadata.distributions(name=name):
+            versions[name] = distribution.version
+    return {
+        "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "command": shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]),
+        "git_commit": _git_commit(CHECKOUT) if (CHECKOUT / ".git").exists() else None,
+        "working_folder_git_commit": _git_commit(Path.cwd()),
+        "versions": versions,
+        "hardware": describe_hardware(),
+    }
 
-    def described(name: str) -> str:
+
+def describe_hardware() -> dict[str, Any]:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "cores": core_count(),
+        "bfloat16": "avx512_bf16" in cpu_flags(),
+        "memory_gb": round(psutil.virtual_memory().total / 1e9, 1),
+    }
+
+
+def _git_commit(folder: Path) -> str | None:
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def describe_network(agent: "Agent") -> str:
+    """Return the kind of network and what it reads, such as "mlp on (4,) float32, unscaled"."""
+    from ppo_mx.algorithm import architecture  # It imports MXNet.
+
+    config = agent.config
+    codec = agent.spaces.observations
+    convolutions = list(architecture.convolutions_by_part(config, codec).values())
+    if config.network_factory:
+        kind = references.display_name(config.network_factory)
+    elif architecture.SMALL_CONVOLUTIONS in convolutions:
+        kind = "small conv"
+    elif any(convolutions):
+        kind = "conv"
+    else:
+        kind = "mlp"
+    if config.memory != "none":
+        kind += f" with {config.memory}"
+    elif agent.has_memory:
+        kind += " with memory"
+
+    inputs = []
+    for name, shape in codec.shapes.items():
         scale = architecture.input_scale(config.observation_scale, codec, name)
-        scaling = "unscaled" if scale == 1 else f"divided by {1 / scale:g}"
-        scaling = "standardised" if name in agent.normalizers else "as it is" if config.network_factory else scaling
-        part = "" if name == OBSERVATIONS else f"{name.partition('.')[2]} "
-        return f"{part}{codec.shapes[name]} {codec.dtypes[name]}, {scaling}"
+        if name in agent.normalizers:
+            scaling = "standardised"
+        elif config.network_factory:
+            scaling = "as it is"
+        elif scale == 1:
+            scaling = "unscaled"
+        else:
+            scaling = f"divided by {1 / scale:g}"
+        part = name.removeprefix(OBSERVATIONS).removeprefix(".")
+        inputs.append(f"{part} {shape} {codec.dtypes[name]}, {scaling}".lstrip())
+    return f"{kind} on {'; '.join(inputs)}"
 
-    return f"{kind} on {'; '.join(map(described, codec.shapes))}"
 
-
-def doubts_about_exactness(
-    folder: RunFolder, start: Mapping[str, Any], env: EnvDescription, unsaved_state: list[str]
-) -> list[str]:
-    """Why a resumed run may differ from one left alone."""
-    doubts = [
-        f"Fresh episodes begin, since {reason}. All else goes on from the checkpoint."
-        for reason in start["fresh_episodes"]
-    ]
-    if env.unknown_classes:
+def doubts_about_exactness(plan: RunPlan, earlier: RunRecord, start: Mapping[str, Any]) -> list[str]:
+    """Return the reasons why a resumed run may differ from one left alone."""
+    doubts = []
+    for reason in start["fresh_episodes"]:
+        doubts.append(f"Fresh episodes begin, since {reason}. All else goes on from the checkpoint.")
+    if plan.env.unknown_classes:
         doubts.append(
-            f"The resume is exact only if {' and '.join(env.unknown_classes)} can forget each episode at its end. "
+            f"The resume is exact only if {' and '.join(plan.env.unknown_classes)} can forget each episode at its end. "
             "A class with state_dict() and load_state_dict(state) has its state saved."
         )
-    doubts += [
-        f"The resume may not be exact: {name} changed a variable that checkpoints cannot save. Keep it in `state`."
-        for name in unsaved_state
-    ]
-    for last in folder.starts()[-1:]:
-        if files := [
-            name for name, digest in start["data"].items() if last.get("data", {}).get(name, digest) != digest
-        ]:
-            doubts.append(f"{' and '.join(files)} has changed, so the run goes on with other data.")
-        changed = [name for name in AFFECT_ROUNDING if last.get(name) != start[name]]
-        if changed := changed + ["CPU"] * (start["hardware"]["cpu"] not in str(last.get("hardware"))):
+    functions = [name for name in USERS_STEPS if getattr(plan.experiment.config, name)]
+    if functions:
+        doubts.append(f"The resume is exact only if all that your {' and '.join(functions)} must remember is in `state`.")
+    new_data = earlier.differences(plan.record).get("data")
+    if new_data is not None:
+        old_data = earlier.recipe["data"]
+        names = [name for name in old_data | new_data if old_data.get(name) != new_data.get(name)]
+        doubts.append(f"{' and '.join(names)} has changed, so the run goes on with other data.")
+    if earlier.starts:
+        last = earlier.starts[-1]
+        changed = [name for name in ("precision", "threads", "workers", "versions") if last.get(name) != start[name]]
+        if start["hardware"]["cpu"] not in str(last.get("hardware")):
+            changed.append("CPU")
+        if earlier.library.split("+")[-1] not in (plan.record.library, UNKNOWN):
+            changed.append("library code")
+        if changed:
             doubts.append(f"With other {' and '.join(changed)}, the run goes on but not bit for bit.")
     return doubts
 
 
-def announce(experiment: Experiment, folder: RunFolder, start: Mapping[str, Any]) -> None:
+def announce_start(experiment: Experiment, folder: RunFolder, start: Mapping[str, Any]) -> None:
+    """Print a run's first lines."""
     config = experiment.config
-    action = f"Resuming at step {start['step']:,}:" if start["step"] else "Training"
+    action = "Training"
+    if start["step"]:
+        action = f"Resuming at step {start['step']:,}:"
     say(
-        f"{action} {start['env']}{config._env_details()} in {folder.path}: {start['network']} "
+        f"{action} {start['env']}{config._suite.env_details()} in {folder.path}: {start['network']} "
         f"({config.device}, {start['precision']}, workers {start['workers']}, threads {start['threads']})"
     )
     for doubt in start["doubts"]:
@@ -75,8 +146,9 @@ def announce(experiment: Experiment, folder: RunFolder, start: Mapping[str, Any]
         say(f"From here on, the run has {'; '.join(start['changed_settings'])}.")
 
 
-def warn_of_unsaved_code(experiment: Experiment) -> None:
-    if names := [references.display_name(reference) for reference in experiment.unsaved_references()]:
+def announce_unsaved_code(experiment: Experiment) -> None:
+    names = [references.display_name(reference) for reference in experiment.unsaved_references()]
+    if names:
         say(
             f"No file holds {', '.join(names)}, so the run cannot save that code. Its policy loads anywhere. "
             "To resume it from another process, call ppo_mx.resume(run, code=config)."
@@ -84,6 +156,7 @@ def warn_of_unsaved_code(experiment: Experiment) -> None:
 
 
 def announce_code(experiment: Experiment) -> None:
+    """Say which of a saved run's files are about to be run, and which originals have changed since."""
     if experiment.code.files:
         say(f"Running the run's own code: {', '.join(experiment.code.files)}.")
     for path in experiment.code.changed_paths():

@@ -13,91 +13,106 @@ import numpy as np
 from ppo_mx import seeds
 from ppo_mx.algorithm.actors import Actors, EnvError
 from ppo_mx.algorithm.agent import Agent
+from ppo_mx.algorithm.metrics import mean_of_all
 from ppo_mx.arrays import STATES, Arrays, take
+from ppo_mx.config import Config
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.envs.in_process import open_in_process
 from ppo_mx.envs.interface import EnvPlan, Envs, EpisodeResult
 from ppo_mx.envs.native import NativeEnvs
+from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.envs.open import evaluates_natively, open_envs
 from ppo_mx.envs.probe import EnvDescription
-from ppo_mx.errors import RunError
+from ppo_mx.envs.spaces import Spaces
+from ppo_mx.errors import InputError, RunError
+from ppo_mx.parallel.hardware import thread_budget
 from ppo_mx.parallel.ranks import ALONE, Ranks, split_evenly
-from ppo_mx.run.episodes import mean_of_all
 from ppo_mx.run.progress import EvaluationProgress
 
 MAX_ENVS = 10
 MAX_NATIVE_ENVS = 100  # With fewer, the envs that meet several long games play on alone, and the cores idle.
 NATIVE_GROUPS = 2  # One emulates while the network serves the other. No score depends on the cores.
+SMALL_IMAGE = 1024  # Up to this many numbers, a network's time goes into its calls and not its arithmetic.
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The episodes of one evaluation."""
+
     episodes: list[EpisodeResult]
 
     @property
+    def returns(self) -> list[float]:
+        return [episode.score for episode in self.episodes]
+
+    @property
     def mean_return(self) -> float:
-        return float(np.mean([ending.score for ending in self.episodes]))
+        return float(np.mean(self.returns))
 
     def summary(self) -> dict[str, Any]:
-        returns, count = [ending.score for ending in self.episodes], len(self.episodes)
-        infos = {key: mean_of_all(ending.info[key] for ending in self.episodes) for key in self.episodes[0].info}
-        return {
+        """Return the numbers of a row of evaluations.csv."""
+        count = len(self.episodes)
+        standard_error = None
+        if count > 1:
+            standard_error = float(np.std(self.returns, ddof=1) / math.sqrt(count))
+        summary = {
             "mean_return": self.mean_return,
-            "standard_error": float(np.std(returns, ddof=1) / math.sqrt(count)) if count > 1 else None,
-            "mean_length": float(np.mean([ending.length for ending in self.episodes])),
+            "standard_error": standard_error,
+            "mean_length": float(np.mean([episode.length for episode in self.episodes])),
             "episodes": count,
-            "capped": sum(ending.capped for ending in self.episodes),
-            **{f"{key}_mean": mean for key, mean in infos.items()},
+            "capped": sum(episode.capped for episode in self.episodes),
         }
+        for key in self.episodes[0].info:
+            summary[f"{key}_mean"] = mean_of_all(episode.info[key] for episode in self.episodes)
+        return summary
 
     def details(self) -> dict[str, Any]:
-        each = {"returns": [end.score for end in self.episodes], "lengths": [end.length for end in self.episodes]}
-        return self.summary() | each
+        """Return the summary, and each episode's return and length."""
+        return self.summary() | {"returns": self.returns, "lengths": [episode.length for episode in self.episodes]}
 
 
 def describe_score(summary: dict[str, Any]) -> str:
-    spread = "" if summary["standard_error"] is None else f" +- {summary['standard_error']:.2f}"
-    capped = f", {summary['capped']} capped by a time limit" if summary["capped"] else ""
-    return f"mean return {summary['mean_return']:.2f}{spread} over {summary['episodes']} episodes{capped}"
+    text = f"mean return {summary['mean_return']:.2f}"
+    if summary["standard_error"] is None:
+        text += " in 1 episode"
+    else:
+        text += f" +- {summary['standard_error']:.2f} over {summary['episodes']} episodes"
+    if summary["capped"]:
+        text += f", {summary['capped']} capped by a time limit"
+    return text
 
 
 class Group:
     """Envs that share each call of the network. Each plays its quota, so short episodes are not favoured."""
 
     def __init__(self, agent: Agent, envs: Envs, quotas: Sequence[int], rng: np.random.Generator) -> None:
-        self.envs, self._agent, self._quotas, self._rng = envs, agent, quotas, rng
+        self.envs = envs
         self.active = [env for env, quota in enumerate(quotas) if quota]
         self.played: list[list[EpisodeResult]] = [[] for _ in quotas]
-        self.steps = self.episodes_ended = 0
+        self.steps = 0
+        self.episodes_ended = 0
+        self._agent = agent
+        self._quotas = quotas
+        self._rng = rng
         self._actors = Actors(agent, envs)
 
     def reset(self) -> None:
         self._actors.see(self.envs.reset())
         self._actors.check(self._actors.inputs)
 
-    def choose(self, greedy: bool) -> Arrays:
-        return self._agent.act(take(self._actors.inputs, self._actors.rows_of(self.active)), self._rng, greedy=greedy)
+    def choose(self, greedy: bool, epsilon: float = 0.0) -> Arrays:
+        """Return the actions of the envs that are still playing."""
+        inputs = take(self._actors.inputs, self._actors.rows_of(self.active))
+        return self._agent.act(inputs, self._rng, epsilon, greedy)
 
     def step(self, choice: Arrays) -> None:
-        steps = self._actors.step(
-            choice["squashed"], choice.get(STATES), self.active, self._actors.rows_of(self.active)
-        )
+        rows = self._actors.rows_of(self.active)
+        steps = self._actors.step(choice["squashed"], choice.get(STATES), self.active, rows)
         self.steps += len(self.active)
         self.episodes_ended += len(steps.episodes)
-        for ending in steps.episodes:
-            self.played[ending.env].append(ending)
+        for episode in steps.episodes:
+            self.played[episode.env].append(episode)
         self.active = [env for env in self.active if len(self.played[env]) < self._quotas[env]]
-
-
-def _play_side_by_side(groups: Sequence[Group], choose: Callable[[Group], Arrays]) -> None:
-    """The network stays in this thread. Native envs step without the GIL."""
-    with ThreadPoolExecutor(len(groups)) as pool:
-        pending = deque((group, pool.submit(group.reset)) for group in groups)
-        while pending:
-            group, stepping = pending.popleft()
-            stepping.result()
-            if group.active:
-                pending.append((group, pool.submit(group.step, choose(group))))
 
 
 def evaluate(
@@ -110,25 +125,26 @@ def evaluate(
     before_step: Callable[[], None] = lambda: None,
     progress: EvaluationProgress | None = None,
 ) -> Evaluation:
-    """By the experiment's `seed` and `eval_*` settings. An env that may remember plays every episode itself."""
-    config, is_native = experiment.config, evaluates_natively(experiment.config) and not env.may_remember
-    players = 1 if env.may_remember else min(config.eval_episodes, MAX_NATIVE_ENVS if is_native else MAX_ENVS)
-    parts = split_evenly(players, NATIVE_GROUPS if is_native else ranks.count)
-    if (env.vector_size or 1) > 1:
-        players, parts = min(players, env.vector_size or 1), [range(env.vector_size or 1)]
-    quotas = [len(part) for part in split_evenly(config.eval_episodes, players)]
+    """Play the episodes that the experiment's `seed` and `eval_*` settings ask for."""
+    config = experiment.config
+    is_native = evaluates_natively(config) and not env.may_remember
+    group_indices, quotas = _divide_episodes(config.eval_episodes, env, is_native, ranks.count)
+    open_group = open_in_process if env.vector_size else open_envs
     groups: list[Group] = []
 
     def choose(group: Group) -> Arrays:
         before_step()
         if progress:
             progress.show(sum(each.episodes_ended for each in groups), sum(each.steps for each in groups))
-        return group.choose(config.eval_deterministic)
+        return group.choose(config.eval_deterministic, config.eval_epsilon)
 
     with ranks.sync_errors(), naming_evaluation_errors(), ExitStack() as cleanup:
-        for number in (number for number in ranks.share(len(parts)) if parts[number]):
+        for number in ranks.share(len(group_indices)):
+            indices = group_indices[number]
+            if not indices:
+                continue
             plan = EnvPlan(
-                parts[number],
+                indices,
                 config.seed,
                 stream,
                 config.eval_max_steps,
@@ -137,22 +153,80 @@ def evaluate(
                 prefers_vector=is_native or bool(env.vector_size),
                 episodes_in_a_row=config.eval_episodes if env.may_remember else None,
             )
-            envs = cleanup.enter_context(closing((open_in_process if env.vector_size else open_envs)(experiment, plan)))
-            own_quotas = [quotas[index] if index < players else 0 for index in plan.indices]
-            groups.append(Group(agent, envs, own_quotas, seeds.generator(config.seed, stream, number)))
+            envs = cleanup.enter_context(closing(open_group(experiment, plan)))
+            rng = seeds.generator(config.seed, stream, number)
+            groups.append(Group(agent, envs, [quotas[index] for index in indices], rng))
         if len(groups) > 1 and isinstance(groups[0].envs, NativeEnvs):
             _play_side_by_side(groups, choose)
         else:
-            for group in groups:
-                group.reset()
-                while group.active:
-                    group.step(choose(group))
-    return Evaluation(ranks.concatenate([ending for group in groups for played in group.played for ending in played]))
+            _play_in_turn(groups, choose)
+    episodes = []
+    for group in groups:
+        for played in group.played:
+            episodes += played
+    return Evaluation(ranks.concatenate(episodes))
+
+
+def _divide_episodes(
+    episodes: int, env: EnvDescription, is_native: bool, rank_count: int
+) -> tuple[list[range], list[int]]:
+    """Return the envs of each group, and how many episodes each env plays."""
+    if env.may_remember:
+        players = 1
+    elif is_native:
+        players = min(episodes, MAX_NATIVE_ENVS)
+    else:
+        players = min(episodes, MAX_ENVS)
+    if env.vector_size and env.vector_size > 1:  # It comes in one size only.
+        players = min(players, env.vector_size)
+        groups = [range(env.vector_size)]
+    elif is_native:
+        groups = split_evenly(players, NATIVE_GROUPS)
+    else:
+        groups = split_evenly(players, rank_count)
+    quotas = [0] * groups[-1].stop
+    quotas[:players] = [len(part) for part in split_evenly(episodes, players)]
+    return groups, quotas
+
+
+def _play_in_turn(groups: Sequence[Group], choose: Callable[[Group], Arrays]) -> None:
+    for group in groups:
+        group.reset()
+        while group.active:
+            group.step(choose(group))
+
+
+def _play_side_by_side(groups: Sequence[Group], choose: Callable[[Group], Arrays]) -> None:
+    """Step each group in a thread, since native envs release the GIL. The network stays in this thread."""
+    with ThreadPoolExecutor(len(groups)) as pool:
+        pending = deque((group, pool.submit(group.reset)) for group in groups)
+        while pending:
+            group, stepping = pending.popleft()
+            stepping.result()
+            if group.active:
+                pending.append((group, pool.submit(group.step, choose(group))))
 
 
 @contextmanager
 def naming_evaluation_errors() -> Iterator[None]:
+    """Add to an env's error that it came in an evaluation."""
     try:
         yield
-    except EnvError as fault:
-        raise RunError(f"{fault} in an evaluation.") from None
+    except EnvError as error:
+        raise RunError(f"{error} in an evaluation.") from None
+
+
+def refuse_unusable_epsilon(config: Config, spaces: Spaces) -> None:
+    if config.eval_epsilon and not spaces.actions.sizes:
+        raise InputError(f"eval_epsilon is for discrete actions, but the action space is {spaces.actions.space}.")
+
+
+def has_large_images(observations: ObservationCodec) -> bool:
+    return any(math.prod(observations.shapes[name]) > SMALL_IMAGE for name in observations.images)
+
+
+def choose_threads(observations: ObservationCodec, cores: int | None = None) -> int:
+    """Return the network's threads. A small network's operators end sooner than a second thread can start on them."""
+    if has_large_images(observations):
+        return thread_budget(cores)
+    return 1

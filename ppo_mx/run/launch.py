@@ -1,15 +1,14 @@
 """Running a job in this process, in an MPI job that it is part of, or in MPI workers that it starts."""
 
 import dataclasses
-import json
 import os
 import shutil
 import signal
 import sysconfig
-import tempfile
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,25 +16,34 @@ import psutil
 
 from ppo_mx.config import Config
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.envs.probe import probe_env
-from ppo_mx.errors import InputError, LateInputError, RunError, WriteError, exit_status
+from ppo_mx.errors import InputError, RunError, exit_status
 from ppo_mx.extras import install_hint, missing_modules, require_extra
-from ppo_mx.parallel.children import STOP_SIGNALS, python_command, start_child, tied_to_parent
+from ppo_mx.parallel.children import STOP_SIGNALS, Child, ChildDied
 from ppo_mx.parallel.hardware import core_count
 from ppo_mx.parallel.ranks import ALONE, LOCAL_LAUNCHER, Ranks, job_ranks, launched_ranks
 from ppo_mx.run.callbacks import Callback
 from ppo_mx.run.interrupts import handling_signals
-from ppo_mx.run.job import Job
+from ppo_mx.run.planning import plan_run
 from ppo_mx.run_folder.folder import RunFolder
 
-FAULTS = {kind.__name__: kind for kind in (WriteError, LateInputError, InputError, RunError, KeyboardInterrupt)}
+
+@dataclass(frozen=True)
+class Job:
+    """What the processes that train are asked to do."""
+
+    experiment: Experiment
+    folder: RunFolder
+    resuming: bool
+    quiet: bool
+    provenance: dict[str, Any]
+    """The command, the versions and the machine, as the process that the user started sees them."""
 
 
 def launch(job: Job, callbacks: Sequence[Callback]) -> Path:
+    """Train, and return the run's folder."""
     if launched_ranks() > 1:
         return _run_as_rank(job, job_ranks(), callbacks)
-    config = job.experiment.config
-    workers = 1 if launched_ranks() else config.workers or (1 if callbacks else _affordable_workers(config))
+    workers = _count_workers(job.experiment.config, callbacks)
     if workers == 1:
         return _run_as_rank(job, ALONE, callbacks)
     if callbacks:
@@ -43,97 +51,86 @@ def launch(job: Job, callbacks: Sequence[Callback]) -> Path:
             "Callbacks that are passed in a call cannot reach other processes. "
             "List them as `callbacks` in a hyperparameter module, or run your script under mpiexec."
         )
-    _start_workers(job, workers)
-    return job.folder.path
+    return _run_in_workers(job, workers)
+
+
+def _count_workers(config: Config, callbacks: Sequence[Callback]) -> int:
+    """Two processes keep two cores busy all the time, where two threads leave one idle between operators."""
+    if launched_ranks():
+        return 1
+    if config.workers is not None:
+        return config.workers
+    if callbacks or config.threads is not None or "OMP_NUM_THREADS" in os.environ:
+        return 1
+    if config.device != "cpu" or config.eager or min(core_count(), config._env_count) == 1:
+        return 1
+    if missing_modules("mpi") or not _find_launcher():
+        return 1
+    return 2
 
 
 def _find_launcher() -> str | None:
     return shutil.which(LOCAL_LAUNCHER, path=f"{sysconfig.get_path('scripts')}:{os.environ.get('PATH', '')}")
 
 
-def _affordable_workers(config: Config) -> int:
-    """Two processes keep two cores busy all the time. Two threads leave one idle between operators."""
-    divisible = config.device == "cpu" and not config.eager and min(core_count(), config._env_count) > 1
-    threads_chosen = config.threads is not None or "OMP_NUM_THREADS" in os.environ
-    return 2 if divisible and not threads_chosen and not missing_modules("mpi") and _find_launcher() else 1
-
-
 def _run_as_rank(job: Job, ranks: Ranks, callbacks: Sequence[Callback]) -> Path:
     from ppo_mx.run.setup import run_job  # It imports MXNet, which a process that only starts workers can spare.
 
-    job = dataclasses.replace(job, folder=RunFolder(ranks.gather(job.folder.path)[0]))
+    leaders_folder = RunFolder(ranks.gather(job.folder.path)[0])
     try:
-        run_job(job, ranks, callbacks)
-    except BaseException as fault:
-        if not ranks.all_raised(fault):
+        run_job(dataclasses.replace(job, folder=leaders_folder), ranks, callbacks)
+    except BaseException as error:
+        if not ranks.all_raised(error):  # The other ranks would wait for this one for ever.
             traceback.print_exc()
-            ranks.abort(exit_status(fault))
+            ranks.abort(exit_status(error))
         raise
-    return job.folder.path
+    return leaders_folder.path
 
 
-def _start_workers(job: Job, workers: int) -> None:
+def _run_in_workers(job: Job, workers: int) -> Path:
     require_extra("mpi", "workers above 1")
     launcher = _find_launcher()
     if launcher is None:
         raise InputError(f"workers above 1 needs MPICH's {LOCAL_LAUNCHER}. {install_hint('mpi')}")
-    with job.experiment.code.in_use():
-        if not job.resuming:
-            probe_env(job.experiment)  # It fails early on a wrong env, and finds the user's files.
-        message = job.experiment.for_child()
-    details = {"resuming": job.resuming, "quiet": job.quiet, "provenance": job.provenance}
-    with tempfile.TemporaryDirectory() as mailbox:
-        Path(mailbox, "experiment").write_bytes(message)
-        Path(mailbox, "job.json").write_text(json.dumps([str(job.folder.path), details]))
-        worker = tied_to_parent(python_command(f"from {__name__} import serve; serve({mailbox!r})"))
-        interrupted = _supervise([launcher, "-n", str(workers), *worker])
-        outcome = Path(mailbox, "outcome.json")
-        if outcome.exists():
-            kind, text = json.loads(outcome.read_text())
-            if kind:
-                raise FAULTS[kind](text)
-            return
-    advice = f" To go on from the last checkpoint: {job.folder.resume_command}" if job.folder.holds_run else ""
-    raise KeyboardInterrupt(f"Interrupted.{advice}") if interrupted else RunError(f"A worker died.{advice}")
-
-
-def _supervise(command: list[str]) -> bool:
-    """Run the launcher, and return whether a signal came.
-
-    The launcher would kill the ranks before they had saved. So it is deaf to signals, which go straight to them.
-    """
-    interrupted = False
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # A child inherits it.
+    if not job.resuming:
+        plan_run(job.experiment)  # It fails early on a wrong env, and finds the user's files and constants.
+    # The launcher would kill the ranks before they had saved. So it inherits a mask that makes it deaf to signals.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        mpi = start_child(command)
+        child = Child(_run_as_worker, job, launcher=[launcher, "-n", str(workers)])
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    with mpi:
-
-        def forward(number: int, frame: Any) -> None:
-            nonlocal interrupted
-            interrupted = True
-            with suppress(psutil.Error):
-                if not (ranks := psutil.Process(mpi.pid).children()):
-                    mpi.kill()
-                for process in ranks:
-                    process.terminate()
-
-        with handling_signals(forward):
-            mpi.wait()
-    return interrupted
+    return wait_for_training(child, job.folder, is_launcher=True)
 
 
-def serve(mailbox: str) -> None:
-    """The life of a worker that `_start_workers` began."""
-    folder, details = json.loads(Path(mailbox, "job.json").read_text())
-    ranks, outcome = Ranks.of_mpi_job(), ("", "")
+def _run_as_worker(job: Job) -> Path:
+    ranks = Ranks.of_mpi_job()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    return _run_as_rank(job, ranks, ())
+
+
+def wait_for_training(child: Child, folder: RunFolder, is_launcher: bool = False) -> Path:
+    """Wait for a child that trains, and pass any signal on to it, or to its ranks if it is an MPI launcher."""
+    was_interrupted = False
+
+    def pass_on(number: int, frame: Any) -> None:
+        nonlocal was_interrupted
+        was_interrupted = True
+        with suppress(psutil.Error):
+            process = psutil.Process(child.process.pid)
+            trainers = process.children() if is_launcher else [process]
+            if not trainers:
+                process.kill()
+            for trainer in trainers:
+                trainer.terminate()
+
     try:
-        with Experiment.from_parent(Path(mailbox, "experiment").read_bytes()) as experiment:
-            _run_as_rank(Job(experiment, RunFolder(folder), **details), ranks, ())
-    except (InputError, RunError, KeyboardInterrupt) as fault:
-        outcome = next(name for name, kind in FAULTS.items() if isinstance(fault, kind)), str(fault)
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    if ranks.is_leader:
-        Path(mailbox, "outcome.json").write_text(json.dumps(outcome))
+        with handling_signals(pass_on):
+            return child.result()
+    except ChildDied:
+        advice = ""
+        if folder.holds_run:
+            advice = f" To go on from the last checkpoint: {folder.resume_command}"
+        if was_interrupted:
+            raise KeyboardInterrupt(f"Interrupted.{advice}") from None
+        raise RunError(f"A worker died.{advice}") from None

@@ -1,34 +1,39 @@
-"""An agent as a policy file holds it. Loading one imports none of the user's code."""
+"""Loading an agent from a policy file, and scoring it. Loading imports none of the user's code."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ppo_mx import seeds
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.analysis.runs import Run
-from ppo_mx.config import Config, references
-from ppo_mx.config.changes import compare_with_training
-from ppo_mx.config.experiment import CODE_KEYS, Experiment, base_config, saved_code, with_defaults
+from ppo_mx.algorithm.metrics import note_missing_info
+from ppo_mx.config import Config, references, syntax
+from ppo_mx.config.experiment import (
+    CODE_KEYS,
+    Experiment,
+    base_config,
+    compare_with_training,
+    saved_code,
+    with_defaults,
+)
+from ppo_mx.config.metadata import setting_names
 from ppo_mx.config.setting_types import DISTRIBUTIONS
-from ppo_mx.config.user_code import CHECKOUT
+from ppo_mx.config.user_code import UserCode
 from ppo_mx.envs.open import evaluates_natively
-from ppo_mx.envs.probe import probe_env
 from ppo_mx.envs.spaces import Spaces
-from ppo_mx.errors import WriteError
+from ppo_mx.errors import InputError, WriteError
 from ppo_mx.messages import say
 from ppo_mx.parallel.hardware import limited_threads
 from ppo_mx.run.announcement import announce_code
-from ppo_mx.run.episodes import note_missing_info
-from ppo_mx.run.evaluation import evaluate
+from ppo_mx.run.evaluation import choose_threads, evaluate, refuse_unusable_epsilon
+from ppo_mx.run.planning import RunPlan, plan_run
 from ppo_mx.run.progress import EvaluationProgress
-from ppo_mx.run.resources import choose_threads
 from ppo_mx.run_folder import archive
 from ppo_mx.run_folder.folder import CONFIG, MODULES, PathLike, RunFolder
-from ppo_mx.run_folder.score_files import TASK, record_score
 
 
 class PolicySource(NamedTuple):
+    """A policy file's content, and where it comes from."""
+
     policy: dict[str, Any]
     settings: dict[str, Any]
     """The run's, as they stand."""
@@ -36,8 +41,14 @@ class PolicySource(NamedTuple):
     folder: RunFolder | None
     """None if the file was named."""
 
+    def code(self, current: bool) -> UserCode:
+        """Return the run's copies of the user's files or, if `current`, those files as they are now."""
+        run = self.file.absolute().parent.parent.parent
+        return saved_code(self.settings, run / MODULES, current)
+
 
 def read_policy(source: PathLike, checkpoint: str) -> PolicySource:
+    """Read a policy file, or the "latest" or "best" one of a run folder."""
     path = Path(source).expanduser()
     if path.is_file() and path.suffix == ".safetensors":
         policy = archive.read(path)
@@ -48,83 +59,129 @@ def read_policy(source: PathLike, checkpoint: str) -> PolicySource:
     return PolicySource(folder.read_policy(checkpoint), folder.read_settings(), folder.policy_path(checkpoint), folder)
 
 
-@dataclass
+def load_agent(
+    source: PathLike, checkpoint: str = "latest", current_code: bool = False, supplied: Config | None = None
+) -> "SavedAgent":
+    """Load the agent of a run folder or a policy file. `supplied` has the code that no file holds."""
+    found = read_policy(source, checkpoint)
+    edits = compare_with_training(found.policy, found.settings, str(Path(source, CONFIG)))
+    if edits:
+        say(f"Since this checkpoint, {CONFIG} has come to say {'; '.join(edits)}.")
+    return SavedAgent(found, checkpoint, current_code, supplied)
+
+
 class SavedAgent:
-    """On the CPU in float32, whatever it was trained on."""
+    """A trained agent, on the CPU in float32 whatever it was trained on."""
 
-    source: PolicySource
-    checkpoint: str
-    current_code: bool = False
-    supplied: Config | None = None
+    def __init__(self, source: PolicySource, checkpoint: str, current_code: bool, supplied: Config | None) -> None:
+        self._source = source
+        self._checkpoint = checkpoint
+        self._current_code = current_code
+        self._supplied = supplied
+        self.step: int = source.policy["step"]
+        self.env_state: list[Any] = source.policy["env_state"]
+        self.agent = self._build_agent()
+        self.agent.restore(source.policy)
 
-    def __post_init__(self) -> None:
-        self.policy, self.settings = self.source.policy, self.source.settings
-        self.step: int = self.policy["step"]
-        self.env_state: list[Any] = self.policy["env_state"]
-        config = base_config(self.settings).replace(device="cpu", eager=False)
-        spaces, graph = Spaces.from_state(self.policy["spaces"], config), self.policy["graph"]
-        has_sampler = self.policy["sampler"] or config.distribution == "gaussian"
-        if has_sampler and (graph or (config.network_factory is None and config.distribution in DISTRIBUTIONS)):
-            self.agent = Agent(config, spaces, self.policy if graph else None)
-        else:
-            code = config.network_factory or config.distribution
-            say(f"The policy holds no graph, so this imports {references.display_name(code)}.")
-            experiment = self.experiment(device="cpu")
-            with experiment.code.in_use():
-                self.agent = Agent(experiment.config, spaces)
-        self.agent.restore(self.policy)
+    def _build_agent(self) -> Agent:
+        """Build the agent from its saved graphs, from our own blocks, or else from the user's code."""
+        policy = self._source.policy
+        config = base_config(self._source.settings).replace(device="cpu", eager=False)
+        spaces = Spaces.from_state(policy["spaces"], config)
+        has_sampler = policy["sampler"] or config.distribution == "gaussian"
+        if has_sampler and policy["graph"]:
+            return Agent(config, spaces, policy)
+        if has_sampler and config.network_factory is None and config.distribution in DISTRIBUTIONS:
+            return Agent(config, spaces)
+        needed = references.display_name(config.network_factory or config.distribution)
+        if self._source.code(self._current_code).differs_from_loaded():
+            raise InputError(
+                f"The policy needs the run's own {needed}, and this process has imported another version of its files. "
+                "Load it in a new process."
+            )
+        say(f"The policy holds no graph, so this imports {needed}.")
+        experiment = self.experiment(device="cpu")
+        with experiment.code.in_use():
+            return Agent(experiment.config, spaces)
 
     def experiment(self, **changes: Any) -> Experiment:
-        """It imports a config class of the user's."""
-        code = saved_code(self.settings, self.source.file.absolute().parent.parent.parent / MODULES, self.current_code)
-        experiment = Experiment.from_data(self.settings, code, self.supplied).replace(**changes)
-        if changes:
-            with code.in_use():
+        """Return the run's config with some settings changed, and its code. This imports the user's config class."""
+        if "epsilon" in changes:  # Training's epsilon plays no part in an evaluation.
+            changes["eval_epsilon"] = changes.pop("epsilon")
+        code = self._source.code(self._current_code)
+        with code.importable():
+            experiment = Experiment.from_data(self._source.settings, code, self._supplied).replace(**changes)
+            if changes:
                 experiment = experiment.validated()
-                compare_with_training(self.policy, experiment.to_data(), "This command")
+                compare_with_training(self._source.policy, experiment.to_data(), "This command")
         return experiment
 
     def evaluate(self, **changes: Any) -> dict[str, Any]:
-        """On episodes whose seeds played no part in training, or in choosing the best checkpoint."""
+        """Score the agent on episodes whose seeds played no part in training, and keep the score in its folder."""
         experiment = self.experiment(**changes)
-        announce_code(experiment)
         config = experiment.config
-        # Native envs need the cores more, and the network's rounding would depend on its threads.
-        threads = 1 if evaluates_natively(config) else config.threads or choose_threads(self.agent.spaces.observations)
-        stream, progress = seeds.Stream.FINAL_EVALUATION, EvaluationProgress(config.eval_episodes)
-        with experiment.code.in_use(), limited_threads(threads):
-            env = probe_env(experiment, self.agent.spaces, is_new_run=False)
-            evaluation = evaluate(self.agent, experiment, env, stream, self.env_state, progress=progress)
-        saved, used, folder = with_defaults(self.settings), experiment.to_data(), self.source.folder
-        origin = {
-            "checkpoint": self.checkpoint if folder else "file",
-            "weights": archive.stated_checksum(self.source.file),
-            "finished": bool(folder and Run.read(folder).is_finished),
-            "env": config._env_name(env.name),
-            "protocol": {name: used[name] for name in (*TASK, *config._protocol()) if name in used},
-            "code": experiment.code.digest,
-            "data": env.data,
-        }
-        changed = {
-            name: value for name, value in used.items() if value != saved.get(name, value) and name not in CODE_KEYS
-        }
-        played = {"step": self.step, "seed": config.seed, "deterministic": config.eval_deterministic}
-        score = evaluation.summary() | played | evaluation.details() | {"changed_settings": changed, "origin": origin}
-        for key in (key for key in config.info_keys if score[f"{key}_mean"] is None):
-            note_missing_info(key)
-        if folder and not folder.path.resolve().is_relative_to(CHECKOUT / "experiments"):  # not the shipped agents
-            try:
-                record_score(folder, score)
-            except WriteError as fault:
-                say(f"{fault} So the run does not keep this score.")
+        spaces = self.agent.spaces
+        refuse_unusable_epsilon(config, spaces)
+        announce_code(experiment)
+        threads = config.threads or choose_threads(spaces.observations)
+        if evaluates_natively(config):
+            threads = 1  # Native envs need the cores more, and the network's rounding would depend on its threads.
+        progress = EvaluationProgress(config.eval_episodes)
+        with experiment.code.importable(), limited_threads(threads):
+            plan = plan_run(experiment, spaces, share_on_host=0, is_new_run=False)
+            with experiment.code.in_use():
+                stream = seeds.Stream.FINAL_EVALUATION
+                evaluation = evaluate(self.agent, experiment, plan.env, stream, self.env_state, progress=progress)
+
+        saved = with_defaults(self._source.settings)
+        changed_settings = {}
+        for name, value in experiment.to_data().items():
+            if value != saved.get(name, value) and name not in CODE_KEYS:
+                changed_settings[name] = value
+        score = evaluation.summary()
+        score |= {"step": self.step, "seed": config.seed, "deterministic": config.eval_deterministic}
+        score |= evaluation.details()
+        score |= {"changed_settings": changed_settings, "origin": self._origin(plan)}
+        for key in config.info_keys:
+            if score[f"{key}_mean"] is None:
+                note_missing_info(key)
+        self._keep(score)
         return score
 
+    def _origin(self, plan: RunPlan) -> dict[str, Any]:
+        """Return which weights were scored, on what, and with which code and data."""
+        config = plan.experiment.config
+        settings = plan.experiment.to_data()
+        code = plan.record.recipe["code"]
+        data = plan.record.recipe["data"]
+        origin = {
+            "checkpoint": "file",
+            "weights": archive.stated_checksum(self._source.file),
+            "finished": False,
+            "env": config._suite.env_name(plan.env.name),
+            "protocol": {name: settings[name] for name in setting_names(type(config), "task", "protocol")},
+            "code": syntax.digest_of(code) if code else "",
+            "data": data,
+            "changed_files": {},
+        }
+        if self._source.folder is None:
+            return origin
+        record = self._source.folder.read_record()
+        differences = record.differences(plan.record)
+        changed_files = {}
+        if "code" in differences:
+            changed_files["code"] = syntax.digest_of(code)
+        if "data" in differences:
+            changed_files |= {name: digest for name, digest in data.items() if record.recipe["data"].get(name) != digest}
+        is_finished = record.status == "finished"
+        return origin | {"checkpoint": self._checkpoint, "finished": is_finished, "changed_files": changed_files}
 
-def load_agent(
-    source: PathLike, checkpoint: str = "latest", current_code: bool = False, supplied: Config | None = None
-) -> SavedAgent:
-    """From a run folder or a policy file."""
-    found = read_policy(source, checkpoint)
-    if edits := compare_with_training(found.policy, found.settings, str(Path(source, CONFIG))):
-        say(f"Since this checkpoint, {CONFIG} has come to say {'; '.join(edits)}.")
-    return SavedAgent(found, checkpoint, current_code, supplied)
+    def _keep(self, score: dict[str, Any]) -> None:
+        """Write a score into the run's folder. One that was cut down for keeping, as a shipped agent's, stays as it is."""
+        folder = self._source.folder
+        if folder is None or folder.holds_only_policies:
+            return
+        try:
+            folder.write_score(score)
+        except WriteError as error:
+            say(f"{error} So the run does not keep this score.")

@@ -1,166 +1,248 @@
-"""Setting up a new or resumed run. All that can be refused without training is refused here."""
+"""Setting up a new or resumed run on each rank. All that can be refused without training is refused here."""
 
+import dataclasses
+import json
+import math
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 from ppo_mx import seeds, trees
 from ppo_mx.algorithm.agent import Agent
+from ppo_mx.algorithm.collector import plan_envs
 from ppo_mx.algorithm.ppo import PPO
 from ppo_mx.config import Config
-from ppo_mx.config.changes import compare_with_training
-from ppo_mx.config.experiment import Experiment
+from ppo_mx.config.experiment import Experiment, base_config, compare_with_training, refuse_changes, with_defaults
+from ppo_mx.config.metadata import action_settings
 from ppo_mx.config.schedules import Schedule
+from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.envs.open import open_envs
-from ppo_mx.envs.probe import EnvDescription, probe_env
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError
 from ppo_mx.extras import require_extra
 from ppo_mx.messages import say
-from ppo_mx.parallel.hardware import limited_threads, thread_budget
+from ppo_mx.parallel import hardware
 from ppo_mx.parallel.ranks import Ranks
-from ppo_mx.run import announcement, checks, resources
-from ppo_mx.run.agreement import refuse_disagreement
+from ppo_mx.run import announcement
 from ppo_mx.run.callbacks import Callback, checked_callbacks
-from ppo_mx.run.init_from import Source
+from ppo_mx.run.evaluation import choose_threads, has_large_images, refuse_unusable_epsilon
 from ppo_mx.run.interrupts import Interrupts
-from ppo_mx.run.job import Job
-from ppo_mx.run.loop import Loop
-from ppo_mx.run.recorder import Recorder
-from ppo_mx.run.trainer import Trainer, plan_envs
+from ppo_mx.run.launch import Job
+from ppo_mx.run.loop import Checkpoint, TrainingLoop
+from ppo_mx.run.planning import RunPlan, describe_difference, plan_run
+from ppo_mx.run.saved import read_policy
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
-from ppo_mx.run_folder.folder import CONFIG
+from ppo_mx.run_folder.folder import CONFIG, RunFolder
+from ppo_mx.run_folder.record import RunRecord
 from ppo_mx.runtime import open_runtime
 
-Checkpoint = list[dict[str, Any]]  # the policy and the training state; empty before the first
 
-
-class Machine(NamedTuple):
-    cores: int  # that this rank may keep busy
-    local_rank: int  # among the ranks on this host
+COLLECTIVE_SETTINGS = ("eval_interval", "eval_episodes", "checkpoint_interval", "info_keys")
 
 
 def run_job(job: Job, ranks: Ranks, passed_callbacks: Sequence[Callback] = ()) -> None:
-    experiment, folder, interrupts = job.experiment, job.folder, Interrupts()
-    speaks, neighbours = ranks.is_leader and not job.quiet, ranks.on_this_host()
-    with job.experiment.code.in_use(), ranks.own_cores() as cores, ExitStack() as cleanup:
+    """Set up the run on this rank, and train it to its end."""
+    folder = job.folder
+    speaks = ranks.is_leader and not job.quiet
+    ranks_on_host = ranks.on_this_host()
+    interrupts = Interrupts()
+    with job.experiment.code.importable(), ranks.own_cores() as cores, ExitStack() as cleanup:
         with ranks.sync_errors():
             if job.resuming and ranks.is_leader:
                 cleanup.enter_context(folder.lock())
+
+        # Find out what the run is.
         with ranks.sync_errors():
-            checkpoint, edits = _read_checkpoint(job) if job.resuming else ([], [])
-            if job.resuming and speaks and experiment.code.changed_paths():
-                announcement.announce_code(experiment)  # before the saved copy can crash again
-            saved = Spaces.from_state(checkpoint[0]["spaces"], experiment.config) if checkpoint else None
-            env = probe_env(experiment, saved, len(neighbours) / ranks.count, is_new_run=not job.resuming)
-            source = Source(experiment, env.spaces) if experiment.config.init_from and not checkpoint else None
+            checkpoint = _read_checkpoint(folder) if job.resuming else None
+            edits = []
+            saved_spaces = None
+            if checkpoint:
+                source = str(folder.path / CONFIG)
+                edits = compare_with_training(checkpoint.policy, job.experiment.to_data(), source, ["optimizer"])
+                saved_spaces = Spaces.from_state(checkpoint.policy["spaces"], job.experiment.config)
+            if job.resuming and speaks and job.experiment.code.changed_paths():
+                announcement.announce_code(job.experiment)  # before the saved copy can crash again
+            plan = plan_run(job.experiment, saved_spaces, len(ranks_on_host) / ranks.count, not job.resuming)
+            experiment = plan.experiment
+            config = experiment.config
+            cleanup.enter_context(experiment.code.in_use())
             callbacks = checked_callbacks(getattr(experiment.import_module(), "callbacks", ()))
-        refuse_disagreement(ranks, experiment, checkpoint, env.data, source.checksum if source else None)
-        spaces = ranks.gather(source.spaces if source else env.spaces)[0]
+            spaces = plan.env.spaces
+            initial_policy = None
+            if config.init_from and not checkpoint:
+                initial_policy, spaces = _read_initial_policy(experiment, spaces)
+        _refuse_disagreement(ranks, plan, checkpoint)
+        spaces = ranks.gather(spaces)[0]
+
+        # Build the agent and the envs.
         with ranks.sync_errors():
-            machine = Machine(cores, neighbours.index(ranks.index))
-            trainer, chosen = _build_trainer(
-                experiment, env, spaces, not checkpoint, ranks, machine, interrupts, cleanup
-            )
-            fresh_reasons = _restore(trainer, checkpoint) if checkpoint else _start(trainer, source)
-        config, step = experiment.config, trainer.episodes.step
-        if step >= config.total_steps or trainer.episodes.has_reached(config.target_return):
-            if speaks:
-                goal = "total_steps" if step >= config.total_steps else "target_return"
-                say(f"{folder.path} is finished: at step {step:,} it has reached its {goal}.")
+            _refuse_unusable(plan, ranks)
+            precision = _choose_precision(config, spaces.observations)
+            threads = config.threads or choose_threads(spaces.observations, cores)
+            env_threads = config.threads or hardware.thread_budget(cores)
+            env_plan = plan_envs(config, ranks, env_threads, spaces, checkpoint is None)
+            cleanup.enter_context(hardware.limited_threads(threads))
+            agent = Agent(config, spaces, local_rank=ranks_on_host.index(ranks.index))
+            agent.model.initialize(seeds.integer_seed(config.seed, seeds.Stream.WEIGHTS))
+            agent.check_network()
+            envs = cleanup.enter_context(closing(open_envs(experiment, env_plan)))
+            runtime = agent.runtime
+            if precision == "bfloat16":
+                runtime = open_runtime(agent.model, bfloat16=True)
+            ppo = PPO(agent, envs, runtime, ranks, interrupts.is_stopping)
+            fresh_episodes = _start_or_restore(ppo, checkpoint, initial_policy)
+        earlier_seconds = checkpoint.training["wall_seconds"] if checkpoint else 0.0
+        del checkpoint  # It may hold large buffers.
+
+        if ppo.step >= config.total_steps or ppo.has_reached_target():
+            with ranks.sync_errors():
+                if ranks.is_leader:
+                    _mark_finished(job, plan, ppo.step)
             return
         with ranks.sync_errors():
             _refuse_idle_steps(config)
 
-        start = {"step": step, "resumed": job.resuming, "fresh_episodes": sorted(set(ranks.concatenate(fresh_reasons)))}
-        start |= {"code": experiment.code.digest, "changed_settings": edits, **chosen, **job.provenance}
-        start |= {"data": env.data} | ({"init_from": source.checksum} if source else {})
+        # Record this start, and train.
+        start = {
+            "step": ppo.step,
+            "resumed": job.resuming,
+            "fresh_episodes": sorted(set(ranks.concatenate(fresh_episodes))),
+            "changed_settings": edits,
+            "env": config._suite.env_name(plan.env.name),
+            "network": announcement.describe_network(agent),
+            "precision": precision,
+            "threads": threads,
+            "workers": ranks.count,
+            "doubts": [],
+            **job.provenance,
+        }
+        with ranks.sync_errors():
+            if ranks.is_leader:
+                plan = dataclasses.replace(plan, record=_record_start(job, plan, start))
         cleanup.enter_context(interrupts.listening())
-        if ranks.is_leader:
-            start["doubts"] = (
-                announcement.doubts_about_exactness(folder, start, env, trainer.unsaved_state()) if step else []
-            )
         if speaks:
-            announcement.announce(experiment, folder, start)
+            announcement.announce_start(experiment, folder, start)
+        loop = TrainingLoop(ppo, plan, job, interrupts, callbacks, passed_callbacks, earlier_seconds)
+        loop.run()
 
-        def open_recorder() -> Recorder:
-            if not job.resuming:
-                cleanup.enter_context(folder.lock())
-                folder.refuse_to_overwrite()
-                announcement.warn_of_unsaved_code(experiment)
-            folder.write_experiment(experiment.to_data(), experiment.code)
-            folder.record_start(start)
-            return cleanup.enter_context(closing(Recorder(folder, experiment, step, job.quiet)))
 
-        earlier_seconds = checkpoint[1]["wall_seconds"] if checkpoint else 0.0
-        checkpoint.clear()
-        Loop(trainer, job, env, open_recorder, ranks, interrupts, callbacks, passed_callbacks, earlier_seconds).run()
+def _read_checkpoint(folder: RunFolder) -> Checkpoint | None:
+    """Return the last whole checkpoint, or None if the run has not made one."""
+    if folder.holds_only_policies:
+        raise InputError(f"{folder.path} holds only a policy, with no {TRAINING} to resume from.")
+    steps = folder.checkpoints.steps()
+    if not steps:
+        return None
+    return Checkpoint(*folder.checkpoints.read_first_whole(steps[::-1], (POLICY, TRAINING)))
+
+
+def _read_initial_policy(experiment: Experiment, spaces: Spaces) -> tuple[dict[str, Any], Spaces]:
+    """Return the policy of `init_from`, and the new run's spaces in the order that its weights expect."""
+    source = experiment.config.init_from or ""
+    policy = read_policy(source, "latest").policy
+    trained = with_defaults(policy["config"])
+    refuse_changes(action_settings(Config), trained, with_defaults(experiment.to_data()), "With init_from, the new run")
+    theirs = Spaces.from_state(policy["spaces"], base_config(trained))
+    arranged = spaces.arranged_like(theirs, experiment.config)
+    if arranged is None:
+        raise InputError(
+            f"init_from {source} has the spaces {theirs.observations.space} and {theirs.actions.space}, "
+            f"but the new run has {spaces.observations.space} and {spaces.actions.space}. The parts' names, "
+            "shapes and layouts must agree, and so must the actions' bounds."
+        )
+    return policy, arranged
+
+
+def _start_or_restore(ppo: PPO, checkpoint: Checkpoint | None, initial_policy: dict[str, Any] | None) -> list[str]:
+    """Put the agent and the envs into their first state. Return why any saved episodes had to begin afresh."""
+    agent = ppo.agent
+    if checkpoint:
+        agent.restore(checkpoint.policy)
+        return ppo.restore(checkpoint.training)
+    if initial_policy:
+        state = agent.state()  # What only the new agent has stays as it was drawn.
+        agent.restore(state | initial_policy | {"weights": state["weights"] | initial_policy["weights"]})
+        new_weights = [name for name in state["weights"] if name not in initial_policy["weights"]]
+        if new_weights:
+            say(f"{agent.config.init_from} has no {', '.join(new_weights)}. Those weights are new.")
+    ppo.start()
+    return []
+
+
+def _record_start(job: Job, plan: RunPlan, start: dict[str, Any]) -> RunRecord:
+    """Return the run's record with this start added, whose doubts are filled in."""
+    record = plan.record
+    if job.resuming:
+        job.folder.set_aside_damaged_record(start["step"])
+        earlier = job.folder.read_record()
+        if start["step"]:
+            start["doubts"] = announcement.doubts_about_exactness(plan, earlier.rewound(start["step"]), start)
+        record = earlier.continued(record, start["step"])
+    return dataclasses.replace(record, starts=[*record.starts, start])
+
+
+def _mark_finished(job: Job, plan: RunPlan, step: int) -> None:
+    """Record that a resume has found nothing left to train, as when an extension has been set back."""
+    folder = job.folder
+    config = plan.experiment.config
+    record = folder.read_record()
+    if record.status != "finished":
+        folder.write_record(dataclasses.replace(record.rewound(step), status="finished", error=None, step=step))
+        folder.write_experiment(plan.experiment.to_data(), plan.experiment.code)
+    if not job.quiet:
+        goal = "total_steps" if step >= config.total_steps else "target_return"
+        say(f"{folder.path} is finished: at step {step:,} it has reached its {goal}.")
+
+
+def _choose_precision(config: Config, observations: ObservationCodec) -> str:
+    flags = hardware.cpu_flags() if config.device == "cpu" else set()
+    if config.precision == "bfloat16" and "avx512bw" not in flags:
+        raise InputError("precision bfloat16 needs a CPU with AVX-512. Use --precision float32.")
+    if config.precision != "auto":
+        return config.precision
+    if has_large_images(observations) and "avx512_bf16" in flags and not config.eager:
+        return "bfloat16"
+    return "float32"
+
+
+def _refuse_unusable(plan: RunPlan, ranks: Ranks) -> None:
+    config = plan.experiment.config
+    if config.tensorboard:
+        require_extra("tensorboard", "tensorboard")
+    if config.eager and ranks.count > 1:
+        raise InputError("eager runs in one process, and not under mpiexec.")
+    refuse_unusable_epsilon(config, plan.env.spaces)
+    trees.encode(plan.env.env_state, "env_state")  # It raises if a checkpoint cannot hold that state.
 
 
 def _refuse_idle_steps(config: Config) -> None:
-    rate, rollout = config.learning_rate, config.num_envs * config.horizon
-    if isinstance(rate, Schedule) and rate.duration and not rate.end and config.total_steps > rate.duration + rollout:
+    rate = config.learning_rate
+    if not (isinstance(rate, Schedule) and rate.duration and rate.end == 0):
+        return
+    if config.total_steps > rate.duration + config.num_envs * config.horizon:
         raise InputError(
             f"The learning rate falls to 0 at step {rate.duration:,}, so nothing would be learned from there to "
             f"{config.total_steps:,}. Give learning_rate a longer schedule: as a flag, or for a resume in {CONFIG}."
         )
 
 
-def _read_checkpoint(job: Job) -> tuple[Checkpoint, list[str]]:
-    """Also how the settings have been edited since."""
-    checkpoints = job.folder.checkpoints
-    if not (steps := checkpoints.steps()[::-1]):
-        return [], []
-    if not any((checkpoints.path(step) / TRAINING).exists() for step in steps):
-        raise InputError(f"{job.folder.path} holds only a policy, with no {TRAINING} to resume from.")
-    checkpoint = checkpoints.read_first_whole(steps, (POLICY, TRAINING))
-    source = str(job.folder.path / CONFIG)
-    return checkpoint, compare_with_training(checkpoint[0], job.experiment.to_data(), source, ["optimizer"])
-
-
-def _build_trainer(
-    experiment: Experiment,
-    env: EnvDescription,
-    spaces: Spaces,
-    is_new_run: bool,
-    ranks: Ranks,
-    machine: Machine,
-    interrupts: Interrupts,
-    cleanup: ExitStack,
-) -> tuple[Trainer, dict[str, Any]]:
-    config = experiment.config
-    if config.tensorboard:
-        require_extra("tensorboard", "tensorboard")
-    if config.eager and ranks.count > 1:
-        raise InputError("eager runs in one process, and not under mpiexec.")
-    trees.encode(env.env_state, "env_state")
-    precision = resources.choose_precision(config, spaces.observations)
-    threads = config.threads or resources.choose_threads(spaces.observations, machine.cores)
-    plan = plan_envs(config, ranks, config.threads or thread_budget(machine.cores), spaces, is_new_run)
-    cleanup.enter_context(limited_threads(threads))
-    agent = Agent(config, spaces, local_rank=machine.local_rank)
-    agent.model.initialize(seeds.integer_seed(config.seed, seeds.Stream.WEIGHTS))
-    checks.check_network(agent)
-    envs = cleanup.enter_context(closing(open_envs(experiment, plan)))
-    runtime = open_runtime(agent.model, bfloat16=True) if precision == "bfloat16" else agent.runtime
-    trainer = Trainer(PPO(agent, envs, runtime, ranks, interrupts.is_stopping))
-    chosen = {
-        "env": config._env_name(env.name),
-        "network": announcement.describe_network(agent),
-        "precision": precision,
-    }
-    return trainer, chosen | {"threads": threads, "workers": ranks.count}
-
-
-def _start(trainer: Trainer, source: Source | None) -> list[str]:
-    if source:
-        source.copy_to(trainer.agent)
-    trainer.ppo.collector.start()
-    return []
-
-
-def _restore(trainer: Trainer, checkpoint: Checkpoint) -> list[str]:
-    """Return why any episodes had to begin afresh."""
-    policy, training = checkpoint
-    trainer.agent.restore(policy)
-    return trainer.restore(training)
+def _refuse_disagreement(ranks: Ranks, plan: RunPlan, checkpoint: Checkpoint | None) -> None:
+    """Refuse to train unless all ranks have the same record and checkpoint. Hosts may see different files."""
+    if ranks.count == 1:
+        return
+    facts: dict[str, Any] = {"a checkpoint at step": None, "the weights": None}
+    if checkpoint:
+        facts["a checkpoint at step"] = checkpoint.policy["step"]
+        facts["the weights"] = trees.checksum("", checkpoint.policy["weights"])[:8]
+    # Under mpiexec each rank has objects of its own, and so other ids for what no file holds.
+    facts |= json.loads(re.sub(r"(<unsaved>[^#]*#|<no literal> )\w+", r"\1", json.dumps(plan.record.latest())))
+    # The ranks must also evaluate and save at the same steps.
+    facts |= {name: getattr(plan.experiment.config, name) for name in COLLECTIVE_SETTINGS}
+    leaders, *others = ranks.gather(facts)
+    for rank, theirs in enumerate(others, 1):
+        for name, value in leaders.items():
+            if theirs.get(name, value) != value:
+                difference = describe_difference(name, theirs[name], value)
+                message = f"Worker {rank} differs from worker 0: it has {difference}."
+                raise ranks.shared(InputError(f"{message} Every host must see the same run folder and the same files."))

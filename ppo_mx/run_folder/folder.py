@@ -1,6 +1,8 @@
 """A run folder. docs/run-folder.md describes its format."""
 
+import dataclasses
 import json
+import math
 import os
 import re
 import secrets
@@ -11,27 +13,272 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from ppo_mx.config import Config
-from ppo_mx.config.experiment import Experiment, saved_code
-from ppo_mx.config.user_code import UserCode, digest
+from ppo_mx.config import Config, references, syntax
+from ppo_mx.config.experiment import Experiment, saved_code, with_defaults
+from ppo_mx.config.user_code import UserCode
 from ppo_mx.errors import InputError
 from ppo_mx.messages import say
-from ppo_mx.run_folder import archive
-from ppo_mx.run_folder.checkpoints import POLICY, Checkpoints
+from ppo_mx.run_folder import archive, migrations
+from ppo_mx.run_folder.checkpoints import POLICY, TRAINING, Checkpoints
 from ppo_mx.run_folder.files import locked, write_atomically, writing
-from ppo_mx.run_folder.migrations import upgraded_settings
+from ppo_mx.run_folder.record import UNKNOWN, RunRecord, unknown_record
 from ppo_mx.run_folder.tables import Table
 
 PathLike = str | os.PathLike[str]
 
 CONFIG = "config.json"
+RECORD = "run.json"
 MODULES = "modules"
 LOCK = ".lock"
+SCORE = "score.json"
+SCORES = "scores"
+
+
+class RunFolder:
+    """Reads and writes the files of one run."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.metrics = Table(self.path / "metrics.csv", ["step"])
+        self.episodes = Table(self.path / "episodes.csv", ["step", "return", "length"])
+        self.evaluations = Table(self.path / "evaluations.csv", ["step", "mean_return"])
+        self.tables = (self.metrics, self.episodes, self.evaluations)
+
+    @property
+    def holds_run(self) -> bool:
+        return (self.path / CONFIG).is_file()
+
+    @property
+    def holds_weights(self) -> bool:
+        return self.holds_run and bool(self.checkpoints.steps())
+
+    @property
+    def holds_only_policies(self) -> bool:
+        """Whether it has been cut down, as the shipped agents are, so that it cannot be resumed."""
+        steps = self.checkpoints.steps()
+        return bool(steps) and not any((self.checkpoints.path(step) / TRAINING).exists() for step in steps)
+
+    @property
+    def resume_command(self) -> str:
+        return shlex.join(["ppo-mx", "resume", str(self.path)])
+
+    def refuse_to_overwrite(self) -> None:
+        """Raise InputError unless a new run can be made here."""
+        if self.holds_run:
+            raise InputError(f"{self.path} already holds a run. Choose another --run-dir, or: {self.resume_command}")
+        paths = [self.checkpoints.folder, *(table.path for table in self.tables)]
+        if not (self.path / LOCK).exists():  # Otherwise a start was killed before it had written its config.
+            paths += [self.path / RECORD, self.path / MODULES]
+        for path in paths:
+            if path.exists():
+                raise InputError(f"{path} is in the way of a new run. Choose another --run-dir.")
+        nearest = self.path.absolute()
+        while not os.path.exists(nearest):  # noqa: PTH110
+            nearest = nearest.parent
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"{self.path} cannot be a run folder: {nearest} is no folder that can be written to.")
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Make the folder and hold it for training."""
+        with locked(self.path / LOCK, wait=False) as held:
+            if not held:
+                raise InputError(f"Another process is training in {self.path}.")
+            yield
+
+    # config.json and the user's code
+
+    def read_settings(self) -> dict[str, Any]:
+        """Return the content of config.json. None of the user's code is imported."""
+        file = self.path / CONFIG
+        if not self.path.exists():
+            raise InputError(f"{self.path} is not a run folder: it does not exist.")
+        if not self.holds_run:
+            raise InputError(f"{self.path} is not a run folder: it has no {CONFIG}.")
+        data = read_json(file)
+        version = data.pop("format", None)
+        archive.check_format(version, file)
+        files = data.setdefault("module_files", {})
+        if not isinstance(files, dict) or not all(isinstance(path, str) for path in files.values()):
+            say(f"{file} does not say where its module_files are. The copies in {MODULES}/ are used.")
+            data["module_files"] = {}
+        modules = list(data["module_files"])
+        if data.get("config_module") is not None:
+            modules.append(data["config_module"])
+        for name in modules:
+            if not (isinstance(name, str) and re.fullmatch(r"\w+(\.\w+)*", name)):
+                raise InputError(f"{file} has {name!r} where a module's name belongs.")
+        return migrations.upgraded_settings(data, version, self._read_last_whole_policy)
+
+    def _read_last_whole_policy(self) -> dict[str, Any] | None:
+        steps = self.checkpoints.steps()
+        if not steps:
+            return None
+        return self.checkpoints.read_first_whole(steps[::-1], (POLICY,))[0]
+
+    def read_code(self, current: bool = False) -> UserCode:
+        """Return the run's copies of the user's files or, if `current`, those files as they are now."""
+        return saved_code(self.read_settings(), self.path / MODULES, current)
+
+    def read_experiment(self, current_code: bool = False, supplied: Config | None = None) -> Experiment:
+        """Return the run's config and code. This imports a config class of the user's.
+
+        With `current_code`, a setting that has been edited in the hyperparameter module takes its new value.
+        """
+        settings = self.read_settings()
+        code = saved_code(settings, self.path / MODULES, current_code)
+        if current_code:
+            settings |= _edits_in_modules(settings, saved_code(settings, self.path / MODULES), code)
+        return Experiment.from_data(settings, code, supplied)
+
+    def write_experiment(self, settings: dict[str, Any], code: UserCode) -> None:
+        """Write the user's files and then config.json, which makes this a run. A copy that is replaced is kept."""
+        folder = self.path / MODULES
+        old_sources = {copy.name: copy.read_bytes() for copy in folder.glob("*.py")}
+        earlier = folder / f"earlier-{syntax.digest_of(sorted(source.hex() for source in old_sources.values()))}"
+        for module, file in code.files.items():
+            name = f"{module}.py"
+            if old_sources.get(name) == file.source:
+                continue
+            if name in old_sources:
+                _write_in_folder(earlier / name, old_sources[name])
+            _write_in_folder(folder / name, file.source)
+        write_json(self.path / CONFIG, {"format": migrations.FORMAT, **settings})
+
+    # run.json
+
+    def read_record(self) -> RunRecord:
+        """Return what the run is. If run.json is damaged, the facts that config.json lacks are unknown."""
+        try:
+            settings = with_defaults(self.read_settings())
+        except InputError as error:
+            if str(self.path) in str(error):
+                raise
+            raise InputError(f"{self.path / CONFIG}: {error}") from None
+        try:
+            record = self._read_record(settings)
+        except InputError:
+            record = unknown_record(settings)
+            step = self.last_step()
+            status: Any = "finished" if step >= settings["total_steps"] else "stopped"
+            return dataclasses.replace(record, step=step, status=status)
+        steps = self.checkpoints.steps()
+        if not steps:
+            return record
+        if record.status == "finished" and steps[-1] < record.step:  # Its last checkpoint has been deleted.
+            record = dataclasses.replace(record, status="stopped")
+        return dataclasses.replace(record, step=steps[-1])
+
+    def _read_record(self, settings: dict[str, Any]) -> RunRecord:
+        file = self.path / RECORD
+        data = read_json(file) if file.exists() else {}
+        try:
+            return RunRecord.from_data(migrations.upgraded_record(data, settings, self), settings)
+        except (InputError, AttributeError, LookupError, TypeError) as error:
+            raise InputError(f"{file} is damaged: {error}") from None
+
+    def write_record(self, record: RunRecord) -> None:
+        write_json(self.path / RECORD, {"format": migrations.FORMAT, **record.to_data()})
+
+    def set_aside_damaged_record(self, step: int) -> None:
+        """Keep a copy of a run.json that cannot be read, before it is written again."""
+        try:
+            self._read_record(with_defaults(self.read_settings()))
+        except InputError as damage:
+            if (self.path / RECORD).exists():
+                kept = self.path / f"run-damaged-{step}.json"
+                write_atomically(kept, (self.path / RECORD).read_bytes())
+                say(f"{str(damage).rstrip('.')}. It is kept as {kept.name}, and a new one begins.")
+
+    def starts(self) -> list[dict[str, Any]]:
+        """Return what run.json says of the first start and of each resume."""
+        return self.read_record().starts
+
+    code_digest = ""  # SHIM
+    has_lost_history = False  # SHIM
+
+    # Checkpoints
+
+    def last_step(self) -> int:
+        """Return the step of the last checkpoint or, where those have been deleted, of the last metrics."""
+        return int(max(self.checkpoints.steps() or self.metrics.column("step")[0], default=0))
+
+    def evaluated_steps(self) -> dict[int, float | None]:
+        """Return the score of each evaluation, or None where the table has lost it."""
+        return {int(row["step"] or 0): row.get("mean_return") for row in self.evaluations.rows()}
+
+    def steps_by_score(self) -> list[int]:
+        """Return the evaluated checkpoints, best first. Of equals, the later is the better."""
+        scores = self.evaluated_steps()
+        evaluated = [step for step in self.checkpoints.steps() if scores.get(step) is not None]
+        return sorted(evaluated, key=lambda step: (scores[step], step), reverse=True)
+
+    def policy_path(self, checkpoint: str) -> Path:
+        """Return the file of the "latest" or the "best" policy."""
+        if checkpoint not in ("latest", "best"):
+            raise InputError(f"checkpoint must be 'latest' or 'best', not {checkpoint!r}.")
+        steps = self.checkpoints.steps()
+        if not steps:
+            raise InputError(f"{self.path} has no checkpoint yet.")
+        if checkpoint == "latest":
+            return self.checkpoints.path(steps[-1]) / POLICY
+        steps = self.steps_by_score()
+        if not steps:
+            raise InputError(
+                f"{self.evaluations.path} scores no checkpoint by mean_return, so none is best. Take the latest."
+            )
+        return self.checkpoints.path(steps[0]) / POLICY
+
+    def read_policy(self, checkpoint: str = "latest") -> dict[str, Any]:
+        """Return the content of the "latest" or the "best" policy file."""
+        self.read_settings()
+        path = self.policy_path(checkpoint)
+        try:
+            return archive.read(path)
+        except archive.DamagedFile as damage:
+            others = [self.checkpoints.path(step) / POLICY for step in self.checkpoints.steps()]
+            others.remove(path)
+            if others:
+                raise InputError(f"{damage} To use another checkpoint, name its file: {others[-1]}") from None
+            raise InputError(f"{damage} There is no other checkpoint.") from None
+
+    # Scores
+
+    def write_score(self, score: dict[str, Any]) -> None:
+        """Keep a result of `evaluate`. Only a repeat of the same evaluation replaces a file."""
+        digest = syntax.digest_of([score[name] for name in ("origin", "seed", "episodes", "changed_settings")])
+        name = f"{score['origin']['checkpoint']}-{score['step']}-{digest}.json"
+        _write_in_folder(self.path / SCORES / name, json.dumps(score).encode())
+
+    def score_paths(self, only: str | None = None) -> list[Path]:
+        """Return the files of the run's scores, or `only` the one of that name."""
+        paths = [self.path / SCORE, *sorted((self.path / SCORES).glob("*.json"))]
+        if only:
+            paths = [self.path / only]
+        return [path for path in paths if path.exists()]
+
+    def read_score(self, path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+        """Return a score as `evaluate --json` prints it. `settings` are the run's."""
+        score = migrations.upgraded_score(read_json(path), settings, self)
+        for name in ("mean_return", "step"):
+            if type(score.get(name)) not in (int, float) or not math.isfinite(score[name]):
+                raise InputError(f"{path} must have a finite number as its {name}. Evaluate the run again.")
+        if not isinstance(score["origin"], dict) or not isinstance(score["changed_settings"], dict):
+            raise InputError(f"{path} is not as `ppo-mx evaluate --json` wrote it. Evaluate the run again.")
+        return score
 
 
 def default_run_dir(env: str, seed: int) -> Path:
     name = re.sub(r"[^\w.-]+", "-", env)
     return Path("runs", f"{name}-seed{seed}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
+
+
+def weights_digest(source: PathLike) -> str:
+    """Return the digest of a policy file or of a run's latest one, or UNKNOWN if there is none."""
+    folder = RunFolder(source)
+    file = folder.policy_path("latest") if folder.holds_weights else folder.path
+    return archive.stated_checksum(file) or UNKNOWN
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -48,150 +295,32 @@ def write_json(path: Path, data: dict[str, Any]) -> None:
     write_atomically(path, (json.dumps(data, indent=2) + "\n").encode())
 
 
-class RunFolder:
-    def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser()
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
-        self.metrics = Table(self.path / "metrics.csv", ["step"])
-        self.episodes = Table(self.path / "episodes.csv", ["step", "return", "length"])
-        self.evaluations = Table(self.path / "evaluations.csv", ["step", "mean_return"])
-        self.tables = (self.metrics, self.episodes, self.evaluations)
-        self._history = self.path / "run.json"
+def _write_in_folder(path: Path, content: bytes) -> None:
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, content)
 
-    @property
-    def holds_run(self) -> bool:
-        return (self.path / CONFIG).is_file()
 
-    @property
-    def resume_command(self) -> str:
-        return shlex.join(["ppo-mx", "resume", str(self.path)])
+def _edits_in_modules(settings: dict[str, Any], saved: UserCode, current: UserCode) -> dict[str, Any]:
+    """Return the settings to which the user's modules give other values now than in the run's copies."""
+    if not saved.changed_paths():
+        return {}
+    module = settings.get("config_module")
+    if module is None:  # A script trained the run, so any file that a setting names may hold its config.
+        modules = [name for name in saved.files if f'"{name}:' in json.dumps(settings)]
+    else:
+        modules = [module]
+    children = [code.call_in_child(_settings_of_modules, modules, code) for code in (saved, current)]
+    before, now = (child.result() for child in children)
+    return {name: value for name, value in now.items() if name not in before or before[name] != value}
 
-    def refuse_to_overwrite(self) -> None:
-        if self.holds_run:
-            raise InputError(f"{self.path} already holds a run. Choose another --run-dir, or: {self.resume_command}")
-        # A start that was killed before it had written its config has left only its lock and its modules.
-        modules = [] if (self.path / LOCK).exists() else [self.path / MODULES]
-        for path in (self._history, self.checkpoints.folder, *modules, *(table.path for table in self.tables)):
-            if path.exists():
-                raise InputError(f"{path} is in the way of a new run. Choose another --run-dir.")
-        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))  # noqa: PTH110
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise InputError(f"{self.path} cannot be a run folder: {nearest} is no folder that can be written to.")
 
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        """Make the folder and hold it for training."""
-        with locked(self.path / LOCK, wait=False) as held:
-            if not held:
-                raise InputError(f"Another process is training in {self.path}.")
-            yield
-
-    def read_settings(self) -> dict[str, Any]:
-        """The saved config as plain data. Nothing is imported."""
-        if not self.holds_run:
-            reason = f"it has no {CONFIG}" if self.path.exists() else "it does not exist"
-            raise InputError(f"{self.path} is not a run folder: {reason}.")
-        data = read_json(self.path / CONFIG)
-        archive.check_format(version := data.pop("format", None), self.path / CONFIG)
-        files, module = data.get("module_files"), data.get("config_module")
-        if not isinstance(files, dict) or not all(isinstance(path, str) for path in files.values()):
-            if "module_files" in data:
-                say(f"{self.path / CONFIG} does not say where its module_files are. The copies in {MODULES}/ are used.")
-            data["module_files"] = {}
-        for name in (*data["module_files"], *([] if module is None else [module])):
-            if not (isinstance(name, str) and re.fullmatch(r"\w+(\.\w+)*", name)):
-                raise InputError(f"{self.path / CONFIG} has {name!r} where a module's name belongs.")
-        steps = self.checkpoints.steps()[::-1]
-        return upgraded_settings(
-            data, version, lambda: self.checkpoints.read_first_whole(steps, (POLICY,))[0] if steps else None
-        )
-
-    def read_experiment(self, current_code: bool = False, supplied: Config | None = None) -> Experiment:
-        """It imports a config class of the user's."""
-        settings = self.read_settings()
-        code = saved_code(settings, self.path / MODULES, current_code)
-        return Experiment.from_data(settings, code, supplied)
-
-    @property
-    def code_digest(self) -> str:
-        return digest(copy.read_bytes() for copy in (self.path / MODULES).glob("*.py"))
-
-    def write_experiment(self, settings: dict[str, Any], code: UserCode) -> None:
-        """The code goes first, since config.json is what makes this a run. A copy that is replaced is kept."""
-        folder, earlier = self.path / MODULES, self.path / MODULES / f"earlier-{self.code_digest}"
-        for name, file in code.files.items():
-            copy = folder / f"{name}.py"
-            if copy.exists() and copy.read_bytes() == file.source:
-                continue
-            with writing(folder):
-                (earlier if copy.exists() else folder).mkdir(exist_ok=True)
-            if copy.exists():
-                write_atomically(earlier / copy.name, copy.read_bytes())
-            write_atomically(copy, file.source)
-        write_json(self.path / CONFIG, {"format": archive.FORMAT, **settings})
-
-    def _read_starts(self) -> list[dict[str, Any]]:
-        starts = read_json(self._history).get("starts") if self._history.exists() else []
-        if not isinstance(starts, list) or not all(isinstance(start, dict) for start in starts):
-            raise InputError(f"{self._history} holds no list of starts.")
-        return starts
-
-    def starts(self) -> list[dict[str, Any]]:
-        """What run.json says of the first start and each resume. Damage to it stops nothing."""
-        try:
-            return self._read_starts()
-        except InputError:
-            return []
-
-    @property
-    def has_lost_history(self) -> bool:
-        return (self._history.exists() and not self.starts()) or any(self.path.glob("run-damaged-*.json"))
-
-    def record_start(self, start: dict[str, Any]) -> None:
-        try:
-            starts = self._read_starts()
-        except InputError as damage:
-            starts, kept = [], self.path / f"run-damaged-{start['step']}.json"
-            write_atomically(kept, self._history.read_bytes())
-            say(f"{str(damage).rstrip('.')}. It is kept as {kept.name}, and a new one begins.")
-        write_json(self._history, {"starts": [*starts, start]})
-
-    def record_stop(self, step: int, by: list[str]) -> None:
-        """A callback ends the run here. `by` names it if the run's own code does not hold it."""
-        *earlier, last = self.starts()
-        write_json(self._history, {"starts": [*earlier, last | {"stopped": {"step": step, "by": by}}]})
-
-    def evaluated_steps(self) -> dict[int, float | None]:
-        """The score of each evaluation, or None where the table has lost it."""
-        return {int(row["step"] or 0): row.get("mean_return") for row in self.evaluations.rows()}
-
-    def steps_by_score(self) -> list[int]:
-        """The evaluated checkpoints, best first. Of equals, the later is the better."""
-        scores = self.evaluated_steps()
-        evaluated = [step for step in self.checkpoints.steps() if scores.get(step) is not None]
-        return sorted(evaluated, key=lambda step: (scores[step], step), reverse=True)
-
-    def policy_path(self, checkpoint: str) -> Path:
-        if checkpoint not in ("latest", "best"):
-            raise InputError(f"checkpoint must be 'latest' or 'best', not {checkpoint!r}.")
-        if not (steps := self.checkpoints.steps()[::-1]):
-            raise InputError(f"{self.path} has no checkpoint yet.")
-        if checkpoint == "best" and not (steps := self.steps_by_score()):
-            raise InputError(
-                f"{self.evaluations.path} scores no checkpoint by mean_return, so none is best. Take the latest."
-            )
-        return self.checkpoints.path(steps[0]) / POLICY
-
-    def read_policy(self, checkpoint: str = "latest") -> dict[str, Any]:
-        self.read_settings()
-        path = self.policy_path(checkpoint)
-        try:
-            return archive.read(path)
-        except archive.DamagedFile as damage:
-            others = [
-                each / POLICY for each in map(self.checkpoints.path, self.checkpoints.steps()) if each != path.parent
-            ]
-            cure = (
-                f"To use another checkpoint, name its file: {others[-1]}" if others else "There is no other checkpoint."
-            )
-            raise InputError(f"{damage} {cure}") from None
+def _settings_of_modules(modules: list[str], code: UserCode) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name in modules:
+        config = getattr(references.import_module(name, "This run"), "config", None)
+        if isinstance(config, Config):
+            settings |= Experiment(config, name, code).to_data()
+    for name in ("module_files", "module_values", "config_module"):
+        settings.pop(name, None)
+    return settings

@@ -1,0 +1,218 @@
+"""The record of what a run is, which run.json holds. docs/run-folder.md has the rules.
+
+Training writes these facts. Every reader only compares them.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from ppo_mx.config import Config
+from ppo_mx.config.experiment import CODE_KEYS, base_config
+from ppo_mx.config.metadata import setting_names
+from ppo_mx.config.syntax import digest_of
+from ppo_mx.errors import InputError
+
+UNKNOWN = "unknown"
+"""A fact that the folder lacks. It never blocks a resume, and it is pooled only with itself."""
+DATA_IN_SETTING = "<data>"
+"""It stands for a path in a setting, since only the contents count."""
+
+Facts = dict[str, Any]
+Status = Literal["running", "stopped", "failed", "finished"]
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What a run is, and how far it has come."""
+
+    recipe: Facts
+    """The method's settings as they stand now, with `code`, `constants`, `data`, `init_from` and `stopped_by`."""
+    task: Facts
+    """The env's name, its arguments, its protocol, and the `package` that defines it."""
+    library: str
+    """The digest of our own training code. Those that a run has been resumed with are joined by +."""
+    seed: int
+    changes: list[dict[str, Any]] | str = field(default_factory=list)
+    """For each resume that changed a fact: its `step`, the new `values`, and those `before`. Or else UNKNOWN."""
+    status: Status = "running"
+    error: str | None = None
+    step: int = 0
+    is_selection: bool = False
+    """Whether a study trained it to choose settings, which makes its score too good."""
+    starts: list[dict[str, Any]] = field(default_factory=list)
+    """The machine, the command and the versions of the first start and of each resume."""
+    label: str | None = None
+
+    @cached_property
+    def method(self) -> Facts:
+        """The recipe and its history. A run that changed on its way is like no run that stayed the same."""
+        if isinstance(self.changes, str):
+            return self.recipe | {"changes": self.changes}
+        changes = []
+        for change in self.changes:
+            # A run ends somewhere past its total_steps, and on a vector env each seed ends at another step.
+            end = change["before"].get("total_steps", change["step"])
+            changes.append(change | {"step": min(change["step"], end)})
+        return self.recipe | {"changes": changes}
+
+    @property
+    def started(self) -> str:
+        """When it first began to train, or "" if it has not."""
+        if not self.starts:
+            return ""
+        return str(self.starts[0].get("time", ""))
+
+    def latest(self) -> Facts:
+        """Return all the facts that a run must share with a command that goes on with it."""
+        facts = self.task | self.recipe | {"seed": self.seed}
+        del facts["package"], facts["stopped_by"]
+        return facts
+
+    def digest(self) -> str:
+        """Return a short name for the method and the task, whatever the seed."""
+        return digest_of(self.latest() | {"seed": None})
+
+    def differences(self, new: "RunRecord") -> Facts:
+        """Return the facts that `new` gives other values, with those values."""
+        own = self.latest()
+        different = {}
+        for name, value in new.latest().items():
+            known = own.get(name, value)
+            if UNKNOWN in (known, value) or known == value:
+                continue
+            if name == "code" and value.items() <= known.items():
+                continue  # Files that nothing imports can change nothing.
+            different[name] = value
+        return different
+
+    def with_facts(self, values: Mapping[str, Any]) -> "RunRecord":
+        """Return a copy in which these facts have other values."""
+        task = {name: values.get(name, value) for name, value in self.task.items()}
+        recipe = {name: values.get(name, value) for name, value in self.recipe.items()}
+        return dataclasses.replace(self, task=task, recipe=recipe, seed=values.get("seed", self.seed))
+
+    def rewound(self, step: int) -> "RunRecord":
+        """Return the record of the weights at `step`, without the changes that they were not yet trained under."""
+        if isinstance(self.changes, str):
+            return self
+        record = self
+        kept = list(self.changes)
+        while kept and kept[-1]["step"] >= step:
+            record = record.with_facts(kept.pop()["before"])
+        return dataclasses.replace(record, changes=kept)
+
+    def continued(self, new: "RunRecord", step: int) -> "RunRecord":
+        """Return the record of a run that goes on from `step` under the facts of `new`."""
+        if step == 0:
+            return dataclasses.replace(new, is_selection=self.is_selection, starts=self.starts)
+        record = self.rewound(step)
+        values = record.differences(new)
+        changes = record.changes
+        if values and not isinstance(changes, str):
+            before = {name: record.latest()[name] for name in values}
+            changes = [*changes, {"step": step, "values": values, "before": before}]
+        package = _joined(record.task["package"], new.task["package"])
+        record = record.with_facts(values | {"package": package, "stopped_by": None})
+        library = _joined(record.library, new.library)
+        return dataclasses.replace(record, changes=changes, library=library, status="running", error=None, step=step)
+
+    def to_data(self) -> dict[str, Any]:
+        """Return the content of run.json."""
+        return {
+            "status": self.status,
+            "error": self.error,
+            "step": self.step,
+            "seed": self.seed,
+            "selection": self.is_selection,
+            "library": self.library,
+            "task": self.task,
+            "method": self.recipe,
+            "changes": self.changes,
+            "starts": self.starts,
+        }
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any], settings: Mapping[str, Any]) -> "RunRecord":
+        """Read the content of run.json. The run's `settings` give its label, and the settings that it predates."""
+        types: dict[str, Any] = {"status": str, "step": int, "seed": int, "library": str, "task": dict, "method": dict}
+        types |= {"changes": list | str, "starts": list}
+        for name, expected in types.items():
+            if not isinstance(data.get(name), expected):
+                raise InputError(f"it has no {name}")
+        blank = unknown_record(settings)
+        return cls(
+            recipe=blank.recipe | data["method"],
+            task=blank.task | data["task"],
+            library=data["library"],
+            seed=data["seed"],
+            changes=data["changes"],
+            status=data["status"],
+            error=data.get("error"),
+            step=data["step"],
+            is_selection=bool(data.get("selection")),
+            starts=data["starts"],
+            label=settings["label"],
+        )
+
+
+def unknown_record(settings: Mapping[str, Any], built_env: str | None = None) -> RunRecord:
+    """Return the record that a run's settings give alone, in which every other fact is unknown.
+
+    `settings` are as `with_defaults` gives them, and `built_env` names the env that was really made.
+    """
+    config_class = type(base_config(settings))
+    task_names = setting_names(config_class, "task", "protocol")
+    left_out = {*CODE_KEYS, *task_names, *setting_names(config_class, "seed", "hardware", "logging")}
+
+    task = {name: settings[name] for name in task_names}
+    task["env"] = env_name(settings, built_env)
+    # The files are part of the method. Two methods may each keep the same wrapper in their own module.
+    modules = settings.get("module_files", {})
+    task["env_wrappers"] = [_without_module(wrapper, modules) for wrapper in task["env_wrappers"]]
+    if task["env_factory"]:
+        task["env_factory"] = _without_module(task["env_factory"], modules)
+    task["package"] = UNKNOWN
+
+    recipe = {}
+    for name, value in settings.items():
+        if name in ("code", "constants", "changes", "package", "stopped_by"):  # a subclass's own
+            recipe[f"the setting {name}"] = value
+        elif name not in left_out:
+            recipe[name] = value
+    recipe |= {"code": UNKNOWN, "data": UNKNOWN, "stopped_by": None, "constants": {}}
+    for module, constants in settings.get("module_values", {}).items():
+        for name, text in constants.items():
+            recipe["constants"][f"{module}.{name}"] = text
+    if recipe["init_from"]:
+        recipe["init_from"] = UNKNOWN
+    return RunRecord(recipe, task, UNKNOWN, settings["seed"], UNKNOWN, "stopped", label=settings["label"])
+
+
+def env_name(settings: Mapping[str, Any], built: str | None) -> str:
+    """Return the env's name in tables. A factory may have built something other than what `env` says."""
+    config = base_config(settings)
+    name = config.env
+    with suppress(InputError):  # The user's factory may make something that is not in the suite.
+        benchmark_task = config._suite.benchmark_task()
+        if benchmark_task:
+            name = benchmark_task[0]
+    if not built or not config.env_factory or built == config.env:
+        return name
+    if config.env == Config.env or config._suite.name:
+        return built
+    return f"{built} ({config.env})"
+
+
+def _without_module(reference: str, modules: Mapping[str, str]) -> str:
+    module, _, name = reference.partition(":")
+    return name if module in modules else reference
+
+
+def _joined(history: str, latest: str) -> str:
+    if history.split("+")[-1] == latest:
+        return history
+    return f"{history}+{latest}"

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ppo_mx.config import Config, references
-from ppo_mx.parallel.children import Child
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.user_code import UserCode, refuse_training_on_import
 from ppo_mx.errors import InputError
 from ppo_mx.messages import say
+from ppo_mx.parallel.children import Child
 from ppo_mx.parallel.ranks import job_ranks, launched_ranks, speaks_for_job
 from ppo_mx.policy import Policy
-from ppo_mx.run.callbacks import Callback, checked_callbacks
 from ppo_mx.run.announcement import describe_process
+from ppo_mx.run.callbacks import Callback, checked_callbacks
 from ppo_mx.run.launch import Job, launch, wait_for_training
 from ppo_mx.run.planning import may_hold_data, plan_run
 from ppo_mx.run_folder.folder import PathLike, RunFolder, default_run_dir
@@ -106,7 +106,7 @@ def resume(
         if needs_child and (callbacks or launched_ranks() > 1):
             raise InputError(
                 "This process has imported another version of the run's files, so the run needs a new process, "
-                'which passed callbacks and mpiexec cannot reach. Resume before you import them, or with code="current".'
+                "which passed callbacks and mpiexec cannot reach. Resume before you import those files."
             )
     arguments = (folder, current_code, supplied, changes, quiet, describe_process())
     if needs_child:

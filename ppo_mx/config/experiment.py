@@ -162,7 +162,8 @@ class Experiment:
                 return reference
             if supplied_code is not None and reference.startswith(references.UNSAVED):
                 # We take the user's word that this is the run's code, unless this process still has another.
-                if references.unsaved.setdefault(reference, supplied_code) is not supplied_code:
+                held = references.unsaved.setdefault(reference, supplied_code)
+                if held is not supplied_code:
                     return supplied_code
             target = references.resolve(reference)
             known[id(target)] = (target, reference)

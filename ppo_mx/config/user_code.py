@@ -27,7 +27,9 @@ from ppo_mx.parallel.children import Child
 
 CHECKOUT = Path(__file__).parents[2]
 OUR_PACKAGES = ("ppo_mx", "atari", "experiments")
-OUR_FILES = tuple(f"{CHECKOUT}/{name}" for name in ("ppo_mx/", "atari/", "experiments/__init__.py", "experiments/cli.py"))
+OUR_FILES = tuple(
+    f"{CHECKOUT}/{name}" for name in ("ppo_mx/", "atari/", "experiments/__init__.py", "experiments/cli.py")
+)
 PRESETS = f"{CHECKOUT}/experiments/hyperparams/"
 LIBRARY_FOLDERS = tuple(
     f"{folder}/" for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())

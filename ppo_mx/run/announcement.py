@@ -26,7 +26,17 @@ from ppo_mx.run_folder.record import UNKNOWN, RunRecord
 if TYPE_CHECKING:
     from ppo_mx.algorithm.agent import Agent
 
-PACKAGES = ("ale-py", "box2d", "gymnasium", "mujoco", "mxnet", "mxnet-cu117", "numpy", "opencv-python-headless", "ppo-mx")
+PACKAGES = (
+    "ale-py",
+    "box2d",
+    "gymnasium",
+    "mujoco",
+    "mxnet",
+    "mxnet-cu117",
+    "numpy",
+    "opencv-python-headless",
+    "ppo-mx",
+)
 USERS_STEPS = ("rollout_hook", "advantage_function", "update_function")
 
 
@@ -112,7 +122,9 @@ def doubts_about_exactness(plan: RunPlan, earlier: RunRecord, start: Mapping[str
         )
     functions = [name for name in USERS_STEPS if getattr(plan.experiment.config, name)]
     if functions:
-        doubts.append(f"The resume is exact only if all that your {' and '.join(functions)} must remember is in `state`.")
+        doubts.append(
+            f"The resume is exact only if all that your {' and '.join(functions)} must remember is in `state`."
+        )
     new_data = earlier.differences(plan.record).get("data")
     if new_data is not None:
         old_data = earlier.recipe["data"]

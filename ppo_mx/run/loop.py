@@ -153,7 +153,8 @@ class TrainingLoop:
         with self._ranks.sync_errors():
             if callbacks and self._recorder:
                 policy = Policy(self._ppo.agent, metrics["step"])
-                iteration = Iteration(metrics, policy, self._job.folder.path, evaluation and evaluation.details())
+                scores = evaluation.details() if evaluation else None
+                iteration = Iteration(metrics, policy, self._job.folder.path, scores)
                 for callback in callbacks:
                     callback(iteration)
                     ends_run = iteration._stop_requested and not stop_requested and not is_last
@@ -166,7 +167,8 @@ class TrainingLoop:
         """Hold this rank's part of a checkpoint in memory, so that the next iteration can be abandoned at any time."""
         ppo = self._ppo
         with self._ranks.sync_errors():
-            training = ppo.state() | {"wall_seconds": self._wall_seconds()}
+            training = ppo.state()
+        training["wall_seconds"] = self._wall_seconds()
         policy = {
             "step": ppo.step,
             "reached_target": ppo.has_reached_target(),

@@ -172,12 +172,14 @@ class SavedAgent:
         if "code" in differences:
             changed_files["code"] = syntax.digest_of(code)
         if "data" in differences:
-            changed_files |= {name: digest for name, digest in data.items() if record.recipe["data"].get(name) != digest}
+            changed_files |= {
+                name: digest for name, digest in data.items() if record.recipe["data"].get(name) != digest
+            }
         is_finished = record.status == "finished"
         return origin | {"checkpoint": self._checkpoint, "finished": is_finished, "changed_files": changed_files}
 
     def _keep(self, score: dict[str, Any]) -> None:
-        """Write a score into the run's folder. One that was cut down for keeping, as a shipped agent's, stays as it is."""
+        """Write a score into the run's folder. One that holds only policies, as a shipped agent's, stays as it is."""
         folder = self._source.folder
         if folder is None or folder.holds_only_policies:
             return

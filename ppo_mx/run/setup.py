@@ -2,11 +2,10 @@
 
 import dataclasses
 import json
-import math
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from typing import Any, NamedTuple
+from typing import Any
 
 from ppo_mx import seeds, trees
 from ppo_mx.algorithm.agent import Agent
@@ -36,7 +35,6 @@ from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.folder import CONFIG, RunFolder
 from ppo_mx.run_folder.record import RunRecord
 from ppo_mx.runtime import open_runtime
-
 
 COLLECTIVE_SETTINGS = ("eval_interval", "eval_episodes", "checkpoint_interval", "info_keys")
 

@@ -84,7 +84,7 @@ class RunRecord:
             known = own.get(name, value)
             if UNKNOWN in (known, value) or known == value:
                 continue
-            if name == "code" and value.items() <= known.items():
+            if name == "code" and value.items() <= own["code"].items():
                 continue  # Files that nothing imports can change nothing.
             different[name] = value
         return different

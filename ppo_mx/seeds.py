@@ -1,4 +1,4 @@
-"""Every random number of a run, derived from its seed and a position.
+"""Every random number of a run, derived from its seed, a stream and a position such as the step.
 
 Nothing is drawn from a long-lived generator, so a checkpoint's step restores all randomness,
 and evaluating or logging cannot disturb training.
@@ -15,6 +15,8 @@ FIRST_STREAMS = 4  # Saved runs' seeds depend on this number, so it stays howeve
 
 
 class Stream(IntEnum):
+    """What the numbers are for. The values are part of the run folder's format."""
+
     TRAINING = 0
     PERIODIC_EVALUATION = 1
     FINAL_EVALUATION = 2
@@ -26,29 +28,32 @@ class Stream(IntEnum):
     GLOBALS = 8
 
 
-def _sequence(seed: int, stream: Stream, for_generator: bool, position: tuple[int, ...]) -> np.random.SeedSequence:
-    key = stream + FIRST_STREAMS * for_generator if stream < FIRST_STREAMS else 2 * stream + for_generator
-    return np.random.SeedSequence(seed, spawn_key=(key, *position))
+def _spawn_keys(stream: Stream) -> tuple[int, int]:
+    """Return the stream's key for integer seeds and its key for generators. No two streams share a key."""
+    if stream < FIRST_STREAMS:
+        return int(stream), stream + FIRST_STREAMS
+    return 2 * stream, 2 * stream + 1
 
 
 def integer_seed(seed: int, stream: Stream, *position: int) -> int:
-    """A seed that fits ALE's int32. Its low bits are the stream, so training and evaluation never share one."""
-    word = _sequence(seed, stream, False, position).generate_state(1)[0]
+    """Return a seed that fits ALE's int32. Its low bits are the stream, so training and evaluation never share one."""
+    key, _ = _spawn_keys(stream)
+    (word,) = np.random.SeedSequence(seed, spawn_key=(key, *position)).generate_state(1)
     return (int(word) >> 3) * FIRST_STREAMS + min(stream, FIRST_STREAMS - 1)
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
-    return np.random.default_rng(_sequence(seed, stream, True, position))
+    """Return a new generator. Equal arguments give equal numbers."""
+    _, key = _spawn_keys(stream)
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(key, *position)))
 
 
 @contextmanager
 def seeded_globals(seed: int, step: int) -> Iterator[None]:
-    """For users' code that calls `np.random` or `random`. The caller's own sequences go on afterwards."""
-    numpy_state, python_state, number = (
-        np.random.get_state(),
-        random.getstate(),
-        integer_seed(seed, Stream.GLOBALS, step),
-    )
+    """Seed `np.random` and `random` for users' code. The caller's own sequences go on after the block."""
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
+    number = integer_seed(seed, Stream.GLOBALS, step)
     np.random.seed(number)
     random.seed(number)
     try:

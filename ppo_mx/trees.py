@@ -1,8 +1,13 @@
-"""The values that a checkpoint can hold: nested containers of arrays, numbers and text."""
+"""The values that a checkpoint can hold: nested containers of arrays, numbers and text. Nothing is pickled.
+
+A tree is encoded as JSON and a dict of arrays. What JSON lacks becomes an object with one tag, so `(1, array)` is
+`{"$tuple": [1, {"$array": "/1"}]}`.
+"""
 
 import hashlib
 import json
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,88 +16,123 @@ from ppo_mx.arrays import Arrays, Parts
 from ppo_mx.errors import InputError
 from ppo_mx.fields import Batch
 
-ARRAY = "$array"
-COLLECTIONS: dict[type, str] = {tuple: "$tuple", set: "$set"}
-MAPPINGS: dict[type, str] = {
+COLLECTION_TAGS: dict[type, str] = {tuple: "$tuple", set: "$set"}
+MAPPING_TAGS: dict[type, str] = {
     dict: "$items",
     Counter: "$counter",
     OrderedDict: "$ordered",
     Batch: "$batch",
     Parts: "$parts",
 }
-DEFAULTS = {kind.__name__: kind for kind in (int, float, list, set, dict)}
-READERS: dict[str, Any] = {
-    "$scalar": lambda array: array[()],
-    "$deque": lambda parts: deque(*parts),
-    "$defaultdict": lambda parts: defaultdict(DEFAULTS[parts[0]], parts[1]),
-    **{tag: kind for kind, tag in COLLECTIONS.items()},
-    **{tag: lambda items, kind=kind: kind(dict(items)) for kind, tag in MAPPINGS.items()},
-}
+TAGGED_TYPES = {tag: container for container, tag in (COLLECTION_TAGS | MAPPING_TAGS).items()}
+DEFAULT_FACTORIES = {"int": int, "float": float, "list": list, "set": set, "dict": dict}
 
 
-def _outline(tree: Any, name: str, arrays: Arrays) -> Any:
-    def each(items: Any) -> list[Any]:
-        return [_outline(item, f"{name}/{index}", arrays) for index, item in enumerate(items)]
+def encode(tree: Any, name: str = "") -> tuple[str, Arrays]:
+    """Return the tree's structure as JSON, and the arrays that it names. `name` is the tree's, for messages."""
+    arrays: Arrays = {}
+    structure = _to_json(tree, name, arrays)
+    return json.dumps(structure), arrays
 
-    kind = type(tree)  # A subclass of a container would come back as something else.
+
+def _to_json(tree: Any, path: str, arrays: Arrays) -> Any:
+    """Return the tree as values of JSON, and add its arrays to `arrays` under their paths."""
     if isinstance(tree, np.ndarray | np.generic) and tree.dtype.kind in "fiub":
-        name += f"#{len(arrays)}" if name in arrays else ""
-        arrays[name] = np.asarray(tree, order="C")  # safetensors stores wrong values for any other order.
-        return {ARRAY: name} if isinstance(tree, np.ndarray) else {"$scalar": {ARRAY: name}}
+        if path in arrays:  # A key may contain a slash.
+            path += f"#{len(arrays)}"
+        arrays[path] = np.asarray(tree, order="C")  # safetensors stores wrong values for any other order.
+        if isinstance(tree, np.generic):
+            return {"$scalar": {"$array": path}}
+        return {"$array": path}
     if tree is None or isinstance(tree, str | int | float):
         return tree
-    if kind is dict and all(isinstance(key, str) and not key.startswith("$") for key in tree):
-        return {key: _outline(item, f"{name}/{key}", arrays) for key, item in tree.items()}
-    if kind in MAPPINGS:
-        return {MAPPINGS[kind]: each(map(list, tree.items()))}
-    if kind is list or kind in COLLECTIONS:
-        return each(tree) if kind is list else {COLLECTIONS[kind]: each(tree)}
-    if kind is deque:
-        return {"$deque": [each(tree), tree.maxlen]}
-    if kind is defaultdict and tree.default_factory in DEFAULTS.values():
-        return {"$defaultdict": [tree.default_factory.__name__, each(map(list, tree.items()))]}
+
+    container = type(tree)  # A subclass of a container would come back as something else, so it is refused.
+    if container is list:
+        return _items_to_json(tree, path, arrays)
+    if container is dict and all(isinstance(key, str) and not key.startswith("$") for key in tree):
+        return {key: _to_json(item, f"{path}/{key}", arrays) for key, item in tree.items()}
+    if container in COLLECTION_TAGS:
+        return {COLLECTION_TAGS[container]: _items_to_json(tree, path, arrays)}
+    if container in MAPPING_TAGS:
+        return {MAPPING_TAGS[container]: _pairs_to_json(tree, path, arrays)}
+    if container is deque:
+        return {"$deque": [_items_to_json(tree, path, arrays), tree.maxlen]}
+    if container is defaultdict and tree.default_factory in DEFAULT_FACTORIES.values():
+        return {"$defaultdict": [tree.default_factory.__name__, _pairs_to_json(tree, path, arrays)]}
     raise InputError(
-        f"A checkpoint cannot hold the {kind.__name__} at {name.lstrip('/')}. "
+        f"A checkpoint cannot hold the {container.__name__} at {path.lstrip('/')}. "
         "Use NumPy arrays, numbers, text, and lists, tuples, sets, deques and dicts of them."
     )
 
 
-def encode(tree: Any, name: str = "") -> tuple[str, Arrays]:
-    """JSON, and the arrays that it names."""
-    arrays: Arrays = {}
-    return json.dumps(_outline(tree, name, arrays)), arrays
+def _items_to_json(items: Iterable[Any], path: str, arrays: Arrays) -> list[Any]:
+    return [_to_json(item, f"{path}/{index}", arrays) for index, item in enumerate(items)]
 
 
-def decode(outline: str, arrays: Arrays) -> Any:
-    readers = {ARRAY: arrays.__getitem__, **READERS}
+def _pairs_to_json(mapping: Any, path: str, arrays: Arrays) -> list[Any]:
+    return _items_to_json([[key, item] for key, item in mapping.items()], path, arrays)
 
-    def revived(item: dict[str, Any]) -> Any:
+
+def decode(structure: str, arrays: Arrays) -> Any:
+    """Return the tree that `encode` was given."""
+
+    def from_json(item: dict[str, Any]) -> Any:
         tag = next(iter(item), "")
-        return readers[tag](item[tag]) if tag in readers else item
+        if tag == "$array":
+            return arrays[item[tag]]
+        if tag == "$scalar":
+            return item[tag][()]
+        if tag == "$deque":
+            items, max_length = item[tag]
+            return deque(items, max_length)
+        if tag == "$defaultdict":
+            factory, pairs = item[tag]
+            return defaultdict(DEFAULT_FACTORIES[factory], pairs)
+        if tag in COLLECTION_TAGS.values():
+            return TAGGED_TYPES[tag](item[tag])
+        if tag in MAPPING_TAGS.values():
+            return TAGGED_TYPES[tag](dict(item[tag]))
+        return item
 
-    return json.loads(outline, object_hook=revived)
+    return json.loads(structure, object_hook=from_json)
 
 
-def checksum(outline: str, arrays: Arrays) -> str:
-    digest = hashlib.sha256(outline.encode())
+def checksum(structure: str, arrays: Arrays) -> str:
+    """Return the SHA-256 of an encoded tree."""
+    digest = hashlib.sha256(structure.encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype} {array.shape}".encode())
         digest.update(array.tobytes())
     return digest.hexdigest()
 
 
-def _can_change(array: Any) -> bool:
-    return array is not None and (not isinstance(array, np.ndarray) or array.flags.writeable or _can_change(array.base))
-
-
 def copied(tree: Any, name: str = "") -> Any:
-    """The tree as a resume would find it. Read-only arrays, such as a buffer's frames, are shared."""
-    outline, arrays = encode(tree, name)
-    return decode(outline, {key: array.copy() if _can_change(array) else array for key, array in arrays.items()})
+    """Return the tree as a resume would find it. Read-only arrays, such as a buffer's frames, are shared."""
+    structure, arrays = encode(tree, name)
+    for path, array in arrays.items():
+        if _can_change(array):
+            arrays[path] = array.copy()
+    return decode(structure, arrays)
+
+
+def _can_change(array: Any) -> bool:
+    """Return whether an array can be written, itself or through the memory that it is a view of."""
+    while isinstance(array, np.ndarray):
+        if array.flags.writeable:
+            return True
+        array = array.base
+    return array is not None
 
 
 def same(first: Any, second: Any) -> bool:
-    (outline, arrays), (other_outline, others) = encode(first), encode(second)
-    return outline == other_outline and all(
-        array is others[name] or np.array_equal(array, others[name], equal_nan=True) for name, array in arrays.items()
-    )
+    """Return whether two trees have the same structure and values. NaN equals NaN."""
+    first_structure, first_arrays = encode(first)
+    second_structure, second_arrays = encode(second)
+    if first_structure != second_structure:
+        return False
+    for path, array in first_arrays.items():
+        other = second_arrays[path]
+        if array is not other and not np.array_equal(array, other, equal_nan=True):
+            return False
+    return True

@@ -17,68 +17,98 @@ CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-def _cgroup_numbers(controller: str, *files: str) -> Iterator[list[int]]:
-    """What the files hold in our control group and those above it. Version 2 has no controller."""
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
+def _cgroup_folders(controller: str) -> list[Path]:
+    """Return the folders of our control group and of those above it. In cgroups v2 the controller is ""."""
+    if not OWN_CGROUPS.exists():
+        return []
+    folders = []
+    for line in OWN_CGROUPS.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         if controller in controllers.split(","):
-            for folder in (Path(group), *Path(group).parents):
-                with suppress(OSError, ValueError):
-                    texts = [(CGROUPS / controller / folder.relative_to("/") / file).read_text() for file in files]
-                    yield [int(word) for word in " ".join(texts).split()]
+            own = Path(group).relative_to("/")
+            folders += [CGROUPS / controller / path for path in (own, *own.parents)]
+    return folders
+
+
+def _cgroup_limits(controller: str, *files: str) -> list[list[int]]:
+    """Return the numbers in these files, for each of our control groups that has them. "max" means no limit."""
+    limits = []
+    for folder in _cgroup_folders(controller):
+        with suppress(OSError, ValueError):
+            text = " ".join((folder / file).read_text() for file in files)
+            limits.append([int(word) for word in text.split()])
+    return limits
 
 
 def core_count() -> int:
-    quotas = [*_cgroup_numbers("", "cpu.max"), *_cgroup_numbers("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
-    granted = [int(count)] if (count := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal() else []
-    return min(
-        [len(os.sched_getaffinity(0)), *granted, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)]
-    )
+    """Return how many cores we may keep busy, within the affinity mask, Slurm's grant and a container's quota."""
+    limits = [len(os.sched_getaffinity(0))]
+    granted = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    if granted.isdecimal():
+        limits.append(int(granted))
+    quotas = _cgroup_limits("", "cpu.max") + _cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    for quota, period in quotas:
+        if quota > 0:
+            limits.append(math.ceil(quota / period))
+    return min(limits)
 
 
 def free_memory() -> int:
-    """Bytes, within a container's quota and `ulimit -v`."""
+    """Return how many more bytes we may use, within a container's quota and `ulimit -v`."""
     used = psutil.Process().memory_info()
-    quotas = [*_cgroup_numbers("", "memory.max"), *_cgroup_numbers("memory", "memory.limit_in_bytes")]
-    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    room = [] if address_space == resource.RLIM_INFINITY else [address_space - used.vms]
-    return max(min([psutil.virtual_memory().available, *room, *(quota - used.rss for (quota,) in quotas)]), 0)
+    limits = [psutil.virtual_memory().available]
+    for (quota,) in _cgroup_limits("", "memory.max") + _cgroup_limits("memory", "memory.limit_in_bytes"):
+        limits.append(quota - used.rss)
+    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_space != resource.RLIM_INFINITY:
+        limits.append(address_space - used.vms)
+    return max(min(limits), 0)
 
 
 def refuse_oversized(needed: float, what: str) -> None:
-    if needed > (free := free_memory()):
+    """Raise an InputError if `what` needs more bytes than are free."""
+    free = free_memory()
+    if needed > free:
         raise InputError(f"{what} needs about {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free.")
 
 
 def share_of_cores(index: int, sharers: int) -> list[int]:
-    """One of several processes' part of the cores, which is never empty."""
+    """Return the cores for one of several processes. If there are too few, processes share a core."""
     cores = sorted(os.sched_getaffinity(0))
-    return np.array_split(cores, sharers)[index].tolist() or [cores[index % len(cores)]]
+    if index >= len(cores):
+        return [cores[index % len(cores)]]
+    return np.array_split(cores, sharers)[index].tolist()
 
 
 def visible_gpus() -> list[str]:
+    """Return the ids of our GPUs, as CUDA_VISIBLE_DEVICES takes them, without loading MXNet."""
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-    return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+    devices = list(Path("/dev").glob("nvidia[0-9]*"))
+    return [str(number) for number in range(len(devices))]
 
 
 def thread_budget(cores: int | None = None) -> int:
+    """Return the most threads to use: OMP_NUM_THREADS if it is set, or else one for each core."""
     chosen = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
-    return max(1, int(chosen)) if chosen.isdecimal() else cores or core_count()
+    if chosen.isdecimal():
+        return max(1, int(chosen))
+    return cores or core_count()
 
 
 @contextmanager
 def limited_threads(threads: int) -> Iterator[None]:
-    """Idle BLAS threads spin on the cores that MXNet needs, and their number would change the rounding.
+    """Give MXNet that many threads, and BLAS one.
 
-    BLAS goes first: limiting MXNet's OpenBLAS also sets OpenMP's count.
+    Idle BLAS threads spin on the cores that MXNet needs, and their number would change the rounding.
+    BLAS goes first, since limiting MXNet's OpenBLAS also sets OpenMP's count.
     """
     with threadpool_limits(1, "blas"), threadpool_limits(threads, "openmp"):
         yield
 
 
 def cpu_flags() -> set[str]:
-    """The instruction sets that oneDNN will use, as /proc/cpuinfo spells them."""
+    """Return the instruction sets that oneDNN will use, as /proc/cpuinfo spells them."""
     flags = set(Path("/proc/cpuinfo").read_text().split())
     limit = os.environ.get("DNNL_MAX_CPU_ISA", "ALL").upper()
     if limit != "ALL" and not limit.endswith(("BF16", "AMX")):
@@ -89,6 +119,7 @@ def cpu_flags() -> set[str]:
 
 
 def prepare_mxnet_import() -> None:
+    """Set what MXNet reads as it loads. A variable that the user has set is kept."""
     np.__dict__.setdefault("bool", bool)  # MXNet reads this alias, which NumPy 1.24 removed.
     # Our operators run strictly one after another, so a scheduler only adds hand-offs.
     os.environ.setdefault("MXNET_ENGINE_TYPE", "NaiveEngine")

@@ -14,9 +14,12 @@ PATIENCE_SECONDS = 5.0
 
 @contextmanager
 def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    numbers = [number for number in STOP_SIGNALS if in_main_thread and not (under_nohup and number == signal.SIGHUP)]
+    """Send the stop signals to a handler in this block. Python lets only the main thread do that."""
+    numbers = []
+    if threading.current_thread() is threading.main_thread():
+        numbers = list(STOP_SIGNALS)
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup
+            numbers.remove(signal.SIGHUP)
     previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
@@ -26,7 +29,10 @@ def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
 
 
 class Interrupts:
-    """A signal is noted, and raised by the next `check`. If an env hangs before that, it is raised there."""
+    """A stop signal is noted, and the next `check` raises it as a KeyboardInterrupt.
+
+    An env may hang before that check. So a timer repeats the signal after a few seconds, and then it is raised at once.
+    """
 
     def __init__(self) -> None:
         self._deadline: float | None = None
@@ -35,6 +41,7 @@ class Interrupts:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Hold back the stop signals in this block."""
         with handling_signals(self._note):
             try:
                 yield
@@ -44,6 +51,7 @@ class Interrupts:
 
     @contextmanager
     def shield(self) -> Iterator[None]:
+        """Let no signal interrupt this block, however long it takes."""
         self._shielded = True
         try:
             yield
@@ -51,9 +59,11 @@ class Interrupts:
             self._shielded = False
 
     def is_stopping(self) -> bool:
+        """Return whether a signal has come."""
         return self._deadline is not None
 
     def check(self) -> None:
+        """Raise a KeyboardInterrupt if a signal has come."""
         if self.is_stopping():
             raise KeyboardInterrupt
 

@@ -9,17 +9,20 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ppo_mx.messages import say
-from ppo_mx.run_folder.tables import Row
+from ppo_mx.run_folder.files import Row
 
 EVALUATION_NOTE_SECONDS = 60
 AVERAGED_ITERATIONS = 64
+LONGEST_ESTIMATE_SECONDS = 1e9
 
 
 class ProgressReport:
+    """The step, the recent return, the speed and the time left of a training run."""
+
     def __init__(self, first_step: int, total_steps: int, quiet: bool) -> None:
         self._total_steps = total_steps
         self._quiet = quiet
-        self._step_seconds: deque[float] = deque(maxlen=AVERAGED_ITERATIONS)
+        self._seconds_per_step: deque[float] = deque(maxlen=AVERAGED_ITERATIONS)
         self._bar = Progress(
             BarColumn(bar_width=20),
             TextColumn("{task.description}", markup=False),
@@ -28,37 +31,46 @@ class ProgressReport:
             refresh_per_second=2,
         )
         self._task = self._bar.add_task("", total=total_steps, completed=first_step)
-        self._on_terminal = sys.stderr.isatty() and not quiet
-        if self._on_terminal:
+        self._shows_bar = sys.stderr.isatty() and not quiet
+        if self._shows_bar:
             self._bar.start()
 
     def note(self, message: str) -> None:
+        """Print a line, unless the run is quiet."""
         if not self._quiet:
             say(message)
 
     def show(self, metrics: Row, logged: bool) -> None:
+        """Report an iteration. Without a bar, only those that are logged get a line."""
         # A mean of speeds would all but ignore a rare slow iteration, such as one with an auxiliary phase.
-        self._step_seconds.append(1 / (metrics["steps_per_second"] or 1.0))
-        step, speed = int(metrics["step"] or 0), len(self._step_seconds) / sum(self._step_seconds)
-        steps_left = max(self._total_steps - step, 0)
-        left = timedelta(seconds=round(steps_left / speed)) if steps_left < speed * 1e9 else "decades"
-        score = "-" if metrics["return_mean"] is None else f"{metrics['return_mean']:.1f}"
-        line = f"step {step:,}/{self._total_steps:,}  return {score}  {speed:,.0f} steps/s  {left} left"
-        if self._on_terminal:
+        self._seconds_per_step.append(1 / (metrics["steps_per_second"] or 1.0))
+        speed = len(self._seconds_per_step) / sum(self._seconds_per_step)
+        step = int(metrics["step"] or 0)
+        seconds_left = max(self._total_steps - step, 0) / speed
+        time_left = "decades"
+        if seconds_left < LONGEST_ESTIMATE_SECONDS:
+            time_left = str(timedelta(seconds=round(seconds_left)))
+        score = "-"
+        if metrics["return_mean"] is not None:
+            score = f"{metrics['return_mean']:.1f}"
+
+        line = f"step {step:,}/{self._total_steps:,}  return {score}  {speed:,.0f} steps/s  {time_left} left"
+        if self._shows_bar:
             self._bar.update(self._task, completed=step, description=line)
         elif logged:
             self.note(line)
 
     def close(self) -> None:
-        if self._on_terminal:
+        if self._shows_bar:
             self._bar.stop()
 
 
 class EvaluationProgress:
-    """An agent that stalls can take half an hour to score, which would look like a hang."""
+    """A line each minute of an evaluation. An agent that stalls can take half an hour, which would look like a hang."""
 
     def __init__(self, episodes: int) -> None:
-        self._episodes, self._noted_at = episodes, monotonic()
+        self._episodes = episodes
+        self._noted_at = monotonic()
 
     def show(self, episodes_ended: int, steps: int) -> None:
         if monotonic() - self._noted_at >= EVALUATION_NOTE_SECONDS:

@@ -1,49 +1,59 @@
-"""TensorBoard event files, which mirror the CSVs."""
+"""TensorBoard's event file, which mirrors the CSVs."""
 
-import time
 from typing import Any
 
-from tensorboardX import summary
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.record_writer import RecordWriter
+from tensorboardX import SummaryWriter
+from tensorboardX.summary import hparams
 
 from ppo_mx.config.setting_types import to_flag
-from ppo_mx.run_folder.files import writing
+from ppo_mx.run_folder.files import Row, writing
 from ppo_mx.run_folder.folder import RunFolder
-from ppo_mx.run_folder.tables import Row
+
+SUFFIX = ".ppo_mx"
+"""It tells our event files from any that the user writes into the run folder."""
+COMPARED_METRICS = ("train/return_mean", "evaluation/mean_return")
 
 
 class EventLog:
-    """It is rebuilt from the CSVs at every start, so a resumed run repeats no step."""
+    """A run's event file. It is rebuilt from the CSVs at every start, so a resumed run repeats no step."""
 
     def __init__(self, folder: RunFolder, settings: dict[str, Any]) -> None:
-        self._path = folder.path.absolute() / f"events.out.tfevents.{time.time_ns()}.ppo_mx"
+        self._path = folder.path.absolute()  # tensorboardX would take a name such as "s3:x" for an address.
         with writing(self._path):
-            for old in folder.path.glob("events.out.tfevents.*.ppo_mx"):
-                old.unlink()
-            self._writer = RecordWriter(str(self._path))
-        self._write(file_version="brain.Event:2")
-        self._write(step=0, session_log=SessionLog(status=SessionLog.START))  # An open TensorBoard starts over.
-        hyperparameters = {
-            name: value if isinstance(value, int | float) else to_flag(value)
-            for name, value in settings.items()
-            if name != "module_files"
-        }
-        for part in summary.hparams(hyperparameters, {"train/return_mean": 0, "evaluation/mean_return": 0}):
-            self._write(summary=part)
-        for group, table in (("train", folder.metrics), ("evaluation", folder.evaluations)):
-            for row in table.rows():
-                self.add(group, row)
+            for old_file in self._path.glob(f"events.out.tfevents.*{SUFFIX}"):
+                old_file.unlink()
+            # purge_step makes an open TensorBoard start over.
+            self._writer = SummaryWriter(
+                str(self._path), filename_suffix=SUFFIX, purge_step=0, max_queue=0, flush_secs=1
+            )
+        # On a full disk the writer's thread dies. Then nothing may wait for its queue: not a new event, for which
+        # max_queue=0 lifts the limit, and not Python's exit.
+        self._writer.file_writer.event_writer._event_queue.cancel_join_thread()
+        self._add_hyperparameters(settings)
+        for row in folder.metrics.rows():
+            self.add("train", row)
+        for row in folder.evaluations.rows():
+            self.add("evaluation", row)
 
-    def _write(self, **fields: Any) -> None:
-        with writing(self._path):
-            self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
-            self._writer.flush()
+    def _add_hyperparameters(self, settings: dict[str, Any]) -> None:
+        values = {}
+        for name, value in settings.items():
+            if isinstance(value, int | float):
+                values[name] = value
+            elif name != "module_files":
+                values[name] = to_flag(value)
+        # SummaryWriter.add_hparams would put them in a subfolder, which TensorBoard shows as another run.
+        for summary in hparams(values, dict.fromkeys(COMPARED_METRICS, 0)):
+            self._writer.file_writer.add_summary(summary)
 
     def add(self, group: str, row: Row) -> None:
+        """Log a row of a CSV, with each number as `group/name`."""
+        step = int(row["step"] or 0)
         for name, value in row.items():
             if name != "step" and value is not None:
-                self._write(step=int(row["step"] or 0), summary=summary.scalar(f"{group}/{name}", value))
+                self._writer.add_scalar(f"{group}/{name}", value, step)
+        with writing(self._path):  # A write that failed in the thread fails again here.
+            self._writer.flush()
 
     def close(self) -> None:
         with writing(self._path):

@@ -1,11 +1,12 @@
 import shutil
 import struct
+import sys
 
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import ppo_mx
-from helpers import column
+from helpers import column, run_process
 from ppo_mx.run_folder.folder import RunFolder
 
 
@@ -28,3 +29,21 @@ def test_events_mirror_the_log_after_a_resume(train):
     assert steps == (32, 64, 96, 128)
     assert losses == pytest.approx(column(run, "loss"))
     assert any(b"gae_lambda" in value.metadata.plugin_data.content for _, value in values)
+
+
+@pytest.mark.slow
+def test_a_failed_write_is_named_and_does_not_hang(tmp_path):
+    rows = "".join(f"{step},1,2,3,4,5,6,7,8,9\n" for step in range(2000))
+    (tmp_path / "metrics.csv").write_text("step,a,b,c,d,e,f,g,h,i\n" + rows)
+    program = f"""
+import pathlib, resource
+from ppo_mx.errors import WriteError
+from ppo_mx.run_folder.events import EventLog
+from ppo_mx.run_folder.folder import RunFolder
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+try:
+    EventLog(RunFolder(pathlib.Path({str(tmp_path)!r})), {{}}).close()
+except WriteError as error:
+    print(error)
+"""
+    assert run_process(sys.executable, "-c", program).stdout == f"Cannot write {tmp_path}: File too large.\n"

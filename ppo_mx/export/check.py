@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,71 +13,106 @@ from ppo_mx.arrays import MASKS, STATES, Arrays, take
 from ppo_mx.envs.actions import Reals
 from ppo_mx.envs.nesting import path_name
 from ppo_mx.errors import InputError
-from ppo_mx.export.model import box_of, mask_inputs, named_inputs
+from ppo_mx.export.model import NEXT_STATES, box_of, mask_inputs, named_inputs
 
-BATCH_SIZES, STEPS_WITH_MEMORY = (1, 5), 12
-
-
-def model_inputs(agent: Agent, inputs: Arrays) -> Arrays:
-    """An agent's inputs as the exported model takes them."""
-    codec, feeds = agent.spaces.observations, {STATES: inputs[STATES]} if agent.has_memory else {}
-    for name in codec.shapes:
-        named = named_inputs(codec, name)
-        ends = np.cumsum([sum(leaf.shape[0] for leaf in leaves) for leaves in named.values()])
-        for (key, leaves), array in zip(named.items(), np.split(inputs[name], ends[:-1], axis=1), strict=True):
-            if box := box_of(codec, leaves):
-                array = array.reshape(-1, *(box.space.shape[axis] for axis in box.axes))
-                array = array.transpose(0, *np.argsort(box.axes).astype(int) + 1)
-            feeds[key] = np.ascontiguousarray(array)
-    if MASKS in inputs:
-        widths = mask_inputs(agent.spaces.actions)
-        feeds |= zip(widths, np.split(inputs[MASKS], np.cumsum(list(widths.values()))[:-1], axis=1), strict=True)
-    return feeds
+EXAMPLES = 16
+BATCH_SIZES = (1, 5)
+STEPS_WITHOUT_MEMORY = 2
+STEPS_WITH_MEMORY = 12
 
 
-def _expected(agent: Agent, inputs: Arrays, rng: np.random.Generator) -> Arrays:
-    choice, distribution = agent.act(inputs, rng, greedy=True), agent.distribution
-    spans = {"logits": (0, distribution.logit_count), **distribution.parameter_spans}
-    expected = {name: choice["outputs"][:, begin:end] for name, (begin, end) in spans.items() if begin < end}
-    codec = agent.spaces.actions
-    for path, leaf in codec.leaves.items():
-        if isinstance(leaf, Reals):  # A choice between near-equal logits may fall either way.
-            expected[path_name(("actions", *path))] = leaf.decode(choice["squashed"][:, codec.columns[path]])
-    if not agent.config.central_critic:
-        expected["values"] = agent.values(inputs, np.zeros(len(choice["outputs"]))) * agent.reward_scale
-    return expected | ({f"next_{STATES}": choice[STATES]} if agent.has_memory else {})
+def check_export(path: Path, agent: Agent) -> None:
+    """Raise an InputError unless the file and the agent agree on made-up inputs, over several steps."""
+    session = _open_session(path)
+    rng = np.random.default_rng(0)
+    examples = agent.example_inputs(EXAMPLES)
+    steps = STEPS_WITH_MEMORY if agent.has_memory else STEPS_WITHOUT_MEMORY
+    for size in BATCH_SIZES:
+        states: Arrays = {}
+        for _ in range(steps):
+            inputs = take(examples, rng.permutation(EXAMPLES)[:size]) | states
+            if MASKS in inputs:
+                inputs[MASKS] = rng.random(inputs[MASKS].shape) < 0.8
+                for begin, _ in agent.distribution.spans:  # Each choice needs a legal action.
+                    inputs[MASKS][:, begin] = True
+            expected = _expected_outputs(agent, inputs, rng)
+            with _explaining_onnx_errors():
+                results = session.run(list(expected), model_inputs(agent, inputs))
+            found = dict(zip(expected, results, strict=True))
+            for name in expected:
+                _compare(name, found[name], expected[name])
+            if agent.has_memory:
+                states = {STATES: found[NEXT_STATES]}
+
+
+def _open_session(path: Path) -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # only fatal errors
+    options.intra_op_num_threads = 1
+    with _explaining_onnx_errors():
+        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 @contextmanager
-def _naming_onnx_faults() -> Iterator[None]:
+def _explaining_onnx_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # onnxruntime's have no common class.
         raise InputError(f"MXNet's exporter gave a file that does not run, so it is not kept: {error}") from None
 
 
-def check_export(path: Path, agent: Agent) -> None:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
+def _compare(name: str, found: np.ndarray, expected: np.ndarray) -> None:
+    unmasked = expected[expected > -1e8]  # The logit of an illegal action would swamp the tolerance.
+    tolerance = 1e-3 * np.abs(unmasked).max(initial=0) + 1e-6
+    if found.shape != expected.shape or not np.allclose(found, expected, rtol=1e-3, atol=tolerance):
+        raise InputError(f"MXNet's exporter mistranslates this network: its {name} differ. No file is kept.")
 
-    options, rng, examples = onnxruntime.SessionOptions(), np.random.default_rng(0), agent.example_inputs(16)
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    with _naming_onnx_faults():
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    for size in BATCH_SIZES:
-        states: Arrays = {}
-        for _ in range(STEPS_WITH_MEMORY if agent.has_memory else 2):
-            inputs = take(examples, rng.permutation(16)[:size]) | states
-            if MASKS in inputs:
-                inputs[MASKS] = rng.random(inputs[MASKS].shape) < 0.8
-                inputs[MASKS][:, [begin for begin, _ in agent.distribution.spans]] = True
-            expected = _expected(agent, inputs, rng)
-            with _naming_onnx_faults():
-                given = dict(zip(expected, session.run(list(expected), model_inputs(agent, inputs)), strict=True))
-            for name, wanted in expected.items():
-                tolerance = 1e-3 * np.abs(wanted[wanted > -1e8]).max(initial=0) + 1e-6
-                if given[name].shape != wanted.shape or not np.allclose(given[name], wanted, 1e-3, tolerance):
-                    raise InputError(
-                        f"MXNet's exporter mistranslates this network: its {name} differ. No file is kept."
-                    )
-            states = {STATES: given[f"next_{STATES}"]} if agent.has_memory else {}
+
+def model_inputs(agent: Agent, inputs: Arrays) -> Arrays:
+    """Return an agent's inputs as the exported model takes them."""
+    codec = agent.spaces.observations
+    feeds = {}
+    for name in codec.shapes:
+        begin = 0
+        for input_name, leaves in named_inputs(codec, name).items():
+            end = begin + sum(leaf.shape[0] for leaf in leaves)
+            array = inputs[name][:, begin:end]
+            box = box_of(codec, leaves)
+            if box:  # Undo the codec's change of layout.
+                transposed_shape = [box.space.shape[axis] for axis in box.axes]
+                env_axes = np.argsort(box.axes).astype(int) + 1
+                array = array.reshape(-1, *transposed_shape).transpose(0, *env_axes)
+            feeds[input_name] = np.ascontiguousarray(array)
+            begin = end
+    if agent.has_memory:
+        feeds[STATES] = inputs[STATES]
+    if MASKS in inputs:
+        begin = 0
+        for input_name, width in mask_inputs(agent.spaces.actions).items():
+            feeds[input_name] = inputs[MASKS][:, begin : begin + width]
+            begin += width
+    return feeds
+
+
+def _expected_outputs(agent: Agent, inputs: Arrays, rng: np.random.Generator) -> Arrays:
+    """Return the agent's own results, under the names of the model's outputs."""
+    result = agent.act(inputs, rng, greedy=True)
+    distribution = agent.distribution
+    codec = agent.spaces.actions
+    expected = {}
+    if distribution.logit_count:
+        expected["logits"] = result["outputs"][:, : distribution.logit_count]
+    for name, (begin, end) in distribution.parameter_spans.items():
+        expected[name] = result["outputs"][:, begin:end]
+    for path, leaf in codec.leaves.items():
+        if isinstance(leaf, Reals):  # Choices are left out, since near-equal logits may fall either way.
+            expected[path_name(("actions", *path))] = leaf.decode(result["squashed"][:, codec.columns[path]])
+    if not agent.config.central_critic:
+        times = np.zeros(len(result["outputs"]))
+        expected["values"] = agent.values(inputs, times) * agent.reward_scale
+    if agent.has_memory:
+        expected[NEXT_STATES] = result[STATES]
+    return expected

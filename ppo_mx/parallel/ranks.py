@@ -164,7 +164,7 @@ class Ranks:
         if not self.is_leader:
             communicator.gather(item)
             return []
-        items = communicator.gather(None)  # Sending the leader's own item would copy it.
+        items: Any = communicator.gather(None)  # Sending the leader's own item would copy it.
         items[0] = item
         return items
 

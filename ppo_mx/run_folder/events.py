@@ -36,7 +36,7 @@ class EventLog:
             self.add("evaluation", row)
 
     def _add_hyperparameters(self, settings: dict[str, Any]) -> None:
-        values = {}
+        values: dict[str, Any] = {}
         for name, value in settings.items():
             if isinstance(value, int | float):
                 values[name] = value

@@ -133,7 +133,8 @@ class Model:
 
     def still_traces_alike(self) -> bool:
         """Return whether a new trace equals the first. It does not once a Python value that the block reads changes."""
-        symbol, _ = self.trace()
+        with without_prints_and_breakpoints():
+            symbol, _ = self.trace()
         return Graph(self.renamed(symbol)).to_json() == Graph(self.symbol).to_json()
 
     def _trace_weights(self, parameters: Mapping[str, Any]) -> Shapes:
@@ -171,7 +172,7 @@ class Model:
         A block that reads `x.shape` or `x.asnumpy()` cannot be traced, but it can train eagerly.
         """
         try:
-            with _without_prints_and_breakpoints():
+            with without_prints_and_breakpoints():
                 return self._trace_weights(parameters)
         except InputError:
             raise
@@ -283,7 +284,7 @@ def _begin_initialization(parameter: Any) -> None:
 
 
 @contextmanager
-def _without_prints_and_breakpoints() -> Iterator[None]:
+def without_prints_and_breakpoints() -> Iterator[None]:
     """Silence a block while it is traced. Whoever debugs it eagerly wants to see numbers, and not Symbols."""
     hook = sys.breakpointhook
     sys.breakpointhook = lambda *arguments, **keywords: None
@@ -292,3 +293,6 @@ def _without_prints_and_breakpoints() -> Iterator[None]:
             yield
     finally:
         sys.breakpointhook = hook
+
+
+_without_prints_and_breakpoints = without_prints_and_breakpoints  # SHIM

@@ -21,18 +21,29 @@ class Outcome(NamedTuple):
     err: str
 
 
+def forget_modules_in(folder):
+    """As a new process would not have them."""
+    for name, module in list(sys.modules.items()):
+        namespace = object.__getattribute__(module, "__dict__") if module else {}
+        if str(namespace.get("__file__")).startswith(f"{folder}/"):
+            del sys.modules[name]
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    forget_modules_in(tmp_path)
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, tmp_path):
     """ppo-mx in this process."""
 
     def call(*arguments):
         capsys.readouterr()
+        forget_modules_in(tmp_path)
         try:
             main([str(argument) for argument in arguments])
             status = 0

@@ -227,14 +227,18 @@ class UserCode:
             module.values_after_import = as_written.call_in_child(_values_after_import, name).result()
         return module.changed_constants()
 
-    def differs_from_loaded(self) -> bool:
-        """Return whether this process has loaded another version of a file, or has other constants in it."""
+    def has_other_version_loaded(self) -> bool:
+        """Return whether this process has loaded other source under the name of one of these files."""
         for name in self._bare_folders() & sys.modules.keys():
             if not hasattr(sys.modules[name], "__path__"):  # a file with the folder's name
                 return True
+        return any(loaded_module(module).source != self.files[name].source for name, module in self.loaded().items())
+
+    def differs_from_loaded(self) -> bool:
+        """Return whether this process has loaded another version of a file, or has other constants in it."""
+        if self.has_other_version_loaded():
+            return True
         for name, module in self.loaded().items():
-            if loaded_module(module).source != self.files[name].source:
-                return True
             if self._changed_constants(name, loaded_module(module)) != self.constants.get(name, {}):
                 return True
         return False

@@ -67,11 +67,17 @@ def describe_hardware() -> dict[str, Any]:
 
 
 def _git_commit(folder: Path) -> str | None:
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    """Return the commit of the checkout around a folder, with -dirty if it has been edited."""
+    # Unlike `git describe --dirty`, this takes no lock that a killed run would leave in the user's checkout.
+    command = ["git", "--no-optional-locks", "status", "--porcelain=2", "--branch", "--untracked-files=no"]
     try:
-        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout.strip()
+        lines = subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout.splitlines()
     except (OSError, subprocess.CalledProcessError):
         return None
+    commit = lines[0].removeprefix(b"# branch.oid ").decode()
+    if any(not line.startswith(b"#") for line in lines):
+        return f"{commit}-dirty"
+    return commit
 
 
 def describe_network(agent: "Agent") -> str:

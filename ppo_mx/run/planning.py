@@ -88,6 +88,8 @@ def plan_run(
 ) -> RunPlan:
     """Check an experiment, try out its env, and make its record. The other arguments are those of `probe_env`."""
     code = experiment.code
+    if code.has_other_version_loaded():
+        raise InputError("This process has imported another version of the run's files. Start a new one.")
     with code.importable():
         experiment = experiment.validated()
         experiment.import_module()
@@ -156,7 +158,7 @@ def _make_record(
     code = experiment.code
     settings = with_defaults(experiment.to_data())
     settings["module_values"] = {name: values for name, values in code.constants.items() if name in defining}
-    record = unknown_record(settings, env.name)
+    record = unknown_record(settings, config._suite.env_name(env.name))
 
     finder = data_files.DataFinder(openings)
     facts = {}

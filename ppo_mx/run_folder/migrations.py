@@ -41,7 +41,7 @@ def _is_atari(settings: Tree) -> bool:
 
 def _settings_of_format_2(settings: Tree) -> Tree:
     """On Atari, no id had a frame skip of its own, and sticky actions could swallow the opening FIRE."""
-    if not _is_atari(settings):
+    if "noop_max" not in settings:
         return settings
     return settings | {
         "env": _with_fixed_frame_skip(settings.get("env")),
@@ -208,6 +208,8 @@ def upgraded_archive(tree: Tree) -> Tree:
             tree = _training_of_format_1(tree)
         if version < 3:
             tree = _training_of_format_2(tree)
+        if version < 4:
+            tree = _training_of_format_3(tree)
     return tree
 
 
@@ -268,5 +270,13 @@ def _training_of_format_2(training: Tree) -> Tree:
         "auxiliary": [],
         "last_metrics": training["hook"]["metrics"],
         "user_states": [training["hook"]["state"]],
-        "envs": [{"env_state": [], "attributes": {}, "next_attributes": {}} | env for env in training["envs"]],
+        "envs": [{"env_state": []} | env for env in training["envs"]],
     }
+
+
+def _training_of_format_3(training: Tree) -> Tree:
+    """Each kind of env had a state of its own shape."""
+    envs = []
+    for env in training["envs"]:
+        envs.append({"attributes": {}, "next_attributes": {}, "seeded_episode": env.get("episode")} | env)
+    return training | {"envs": envs}

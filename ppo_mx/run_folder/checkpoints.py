@@ -17,9 +17,8 @@ from ppo_mx import trees
 from ppo_mx.errors import InputError
 from ppo_mx.messages import say
 from ppo_mx.run_folder.files import sync, writing
-from ppo_mx.run_folder.migrations import upgraded_archive
+from ppo_mx.run_folder.migrations import FORMAT, upgraded_archive
 
-FORMAT = 3
 POLICY = "policy.safetensors"
 TRAINING = "training.safetensors"
 HEADER_KEY = "ppo_mx"

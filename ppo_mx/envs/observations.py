@@ -7,116 +7,136 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from ppo_mx.arrays import OBSERVATIONS, Arrays, row_count, ungrouped
+from ppo_mx.arrays import OBSERVATIONS, Arrays, Shapes, row_count, ungrouped
 from ppo_mx.config import Config
-from ppo_mx.envs.nesting import Path, is_nested, leaves, nested, path_name, with_placeholders
-from ppo_mx.errors import InputError, RunError, suggest
+from ppo_mx.envs.nesting import Path, describe_part, is_nested, leaves, nested, path_name, with_placeholders
+from ppo_mx.errors import InputError, suggest
 
 SUPPORTED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 class ObservationError(InputError):
-    """An observation does not fit its space."""
-
-
-class NamingFaults:
-    """A context that puts the env's name to its faults. It is entered in every step, where a generator is too slow."""
-
-    def __init__(self, env_name: str) -> None:
-        self._name = env_name
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: Any, fault: BaseException | None, traceback: Any) -> None:
-        if isinstance(fault, ObservationError):
-            raise InputError(f"{self._name}: {fault}.") from None
-        if isinstance(fault, SystemExit):
-            raise RunError(f"{self._name} called sys.exit({'' if fault.code is None else repr(fault.code)}).") from None
+    """An observation does not fit its space. The message is a clause, which the catcher puts into a sentence."""
 
 
 class Leaf:
-    """A picture becomes (channels, height, width), and stays uint8 if it is. Anything else becomes a float32 vector."""
+    """Encodes one leaf of an observation.
+
+    An image becomes (channels, height, width), and stays uint8 if it is. Anything else becomes a float32 vector,
+    which is one-hot for discrete values.
+    """
 
     def __init__(self, path: Path, space: Any, config: Config, layout: str | None) -> None:
         """A saved policy gives the `layout`. Otherwise it is chosen here."""
-        self.path, self.space = path, space
-        self.is_picture = layout != "flat" and _is_picture(space, config, alone=not path)
-        self.layout = (layout or _layout(space, config.picture_layout)) if self.is_picture else "flat"
-        self.dtype = np.dtype(np.uint8 if self.is_picture and space.dtype == np.uint8 else np.float32)
+        self.path = path
+        self.space = space
+        self.is_image = layout != "flat" and _is_image(space, config, is_whole_observation=not path)
+        self.layout = "flat"
+        self.dtype: np.dtype[Any] = np.dtype(np.float32)
         self.shape: tuple[int, ...] = (spaces.flatdim(space),)
         self.axes = tuple(range(len(space.shape)))
         """The order into which the env's axes are put."""
-        if self.is_picture:
+        if self.is_image:
+            self.layout = layout or _choose_layout(space, config.picture_layout)
+            if space.dtype == np.uint8:
+                self.dtype = np.dtype(np.uint8)
             if self.layout == "channels_last" and len(space.shape) > 2:
-                self.axes = (*self.axes[:-3], self.axes[-1], *self.axes[-3:-1])
-            *channels, height, width = (space.shape[axis] for axis in self.axes)
+                *stack_axes, height_axis, width_axis, channel_axis = self.axes
+                self.axes = (*stack_axes, channel_axis, height_axis, width_axis)
+            *channels, height, width = [space.shape[axis] for axis in self.axes]
             self.shape = (math.prod(channels), height, width)
-        self._batch_axes = (0, *(axis + 1 for axis in self.axes))
-        self._plain_shape = self.shape if isinstance(space, spaces.Box) and len(space.shape) == 1 else None
-        """That of a vector, which needs no more than a cast."""
-        self._sizes = None
-        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            self._sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(int)
+        self._batch_axes = [0] + [axis + 1 for axis in self.axes]
+        self._is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
+        self._is_discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+        if self._is_discrete:
+            self._sizes = np.ravel(_option_counts(space)).astype(int)
             self._offsets = np.cumsum(self._sizes) - self._sizes
 
-    def encode(self, values: Any) -> np.ndarray:
-        """A batch of the env's values."""
-        try:
-            array = np.asarray(values)
-        except ValueError:
-            raise self._misfit("has parts of unequal shapes") from None
-        if array.shape[1:] == self._plain_shape and array.dtype.kind == "f":
-            return array.astype(np.float32, copy=False)
-        if array.dtype.kind not in "fiub" or not array.ndim:
-            raise self._misfit(f"is {repr(values[0] if array.ndim else values)[:80]}")
-        if array.shape[1:] != self.space.shape and not (self.path and array.shape[1:] in self._near_shapes()):
-            raise self._misfit(f"has the shape {array.shape[1:]}")
-        if self.dtype == np.uint8 and array.dtype != np.uint8:
-            self._refuse(array, (array != np.floor(array)) | (array < 0) | (array > 255))
-        if self._sizes is not None:
-            return self._one_hot(array.reshape(len(array), -1))
-        if self.is_picture:
-            array = array.transpose(self._batch_axes)
-        return array.reshape(len(array), *self.shape).astype(self.dtype, copy=False)
-
-    def _near_shapes(self) -> list[tuple[int, ...]]:
-        """A part with one number may come as a scalar, or the other way round."""
-        return [(), (1,)] if math.prod(self.space.shape) == 1 else []
-
-    def _one_hot(self, array: np.ndarray) -> np.ndarray:
-        choices = array.astype(float) - np.ravel(self.space.start)
-        self._refuse(array, (choices != np.floor(choices)) | (choices < 0) | (choices >= self._sizes))
-        encoded = np.zeros((len(array), *self.shape), self.dtype)
-        encoded[np.arange(len(array))[:, None], choices.astype(int) + self._offsets] = 1
-        return encoded
-
-    def _refuse(self, array: np.ndarray, wrong: np.ndarray) -> None:
-        if wrong.any():
-            raise self._misfit(f"holds {array[wrong][0]:g}")
-
-    def _misfit(self, fault: str) -> ObservationError:
-        part = f"part {path_name(self.path)!r}" if self.path else "value"
-        return ObservationError(f"the observation's {part} {fault}, but its space is {self.space}")
-
     def pick(self, observation: Any) -> Any:
+        """Return this leaf's value in a nested observation, or in a nested batch."""
         try:
             for key in self.path:
                 observation = observation[key]
         except (LookupError, TypeError):
-            raise self._misfit("is missing") from None
+            raise self._error("is missing") from None
         return observation
 
+    def encode(self, values: Any) -> np.ndarray:
+        """Encode a batch of the env's values."""
+        try:
+            array = np.asarray(values)
+        except ValueError:
+            raise self._error("has parts of unequal shapes") from None
+        if self._is_vector and array.shape[1:] == self.shape and array.dtype.kind == "f":  # the quick, usual case
+            return array.astype(np.float32, copy=False)
 
-def _layout(space: spaces.Box, chosen: str) -> str:
-    """The channels are the axis beside a square, or else an end that is much shorter than the other two axes."""
-    if chosen != "auto" or len(space.shape) < 3:
-        return "channels_first" if chosen == "auto" else chosen
+        if array.ndim == 0:
+            raise self._error(f"is {repr(values)[:80]}")
+        if array.dtype.kind not in "fiub":
+            raise self._error(f"is {repr(values[0])[:80]}")
+        if not self._takes_shape(array.shape[1:]):
+            raise self._error(f"has the shape {array.shape[1:]}")
+        if self._is_discrete:
+            return self._one_hot(array.reshape(len(array), -1))
+        if self.dtype == np.uint8 and array.dtype != np.uint8:
+            self._refuse_values(array, (array != np.floor(array)) | (array < 0) | (array > 255))
+        if self.is_image:
+            array = array.transpose(self._batch_axes)
+        return array.reshape(len(array), *self.shape).astype(self.dtype, copy=False)
+
+    def _takes_shape(self, shape: tuple[int, ...]) -> bool:
+        """Return whether a value may have this shape. A part with one number may be a scalar or a vector."""
+        if shape == self.space.shape:
+            return True
+        return bool(self.path) and math.prod(self.space.shape) == 1 and shape in ((), (1,))
+
+    def _one_hot(self, array: np.ndarray) -> np.ndarray:
+        choices = array.astype(float) - np.ravel(self.space.start)
+        self._refuse_values(array, (choices != np.floor(choices)) | (choices < 0) | (choices >= self._sizes))
+        encoded = np.zeros((len(array), *self.shape), self.dtype)
+        encoded[np.arange(len(array))[:, None], choices.astype(int) + self._offsets] = 1
+        return encoded
+
+    def _refuse_values(self, array: np.ndarray, is_wrong: np.ndarray) -> None:
+        if is_wrong.any():
+            raise self._error(f"holds {array[is_wrong][0]:g}")
+
+    def _error(self, problem: str) -> ObservationError:
+        part = "value"
+        if self.path:
+            part = f"part {path_name(self.path)!r}"
+        return ObservationError(f"the observation's {part} {problem}, but its space is {self.space}")
+
+
+def _option_counts(space: Any) -> Any:
+    if isinstance(space, spaces.Discrete):
+        return space.n
+    return space.nvec
+
+
+def _is_image(space: Space[Any], config: Config, is_whole_observation: bool) -> bool:
+    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3, 4) or config.picture_layout == "flat":
+        return False
+    if config.network == "conv" or config.picture_layout != "auto":
+        return is_whole_observation or len(space.shape) > 2 or space.dtype == np.uint8
+    return space.dtype == np.uint8 and space.high.max() == 255
+
+
+def _choose_layout(space: spaces.Box, setting: str) -> str:
+    """Return where an image's channels are: beside a square, or else at an end that is much shorter than the rest."""
+    if setting != "auto":
+        return setting
+    if len(space.shape) < 3:
+        return "channels_first"
     first, middle, last = space.shape[-3:]
-    if (first == middle) != (middle == last):
-        return "channels_last" if first == middle else "channels_first"
-    if 2 * min(first, last) <= min(middle, max(first, last)):
-        return "channels_last" if last < first else "channels_first"
+    if first == middle and middle != last:
+        return "channels_last"
+    if middle == last and first != middle:
+        return "channels_first"
+    if 2 * last <= min(first, middle):
+        return "channels_last"
+    if 2 * first <= min(middle, last):
+        return "channels_first"
     if first == middle == last and space.dtype == bool:  # planes of objects, as in MinAtar and board games
         return "channels_last"
     raise InputError(
@@ -125,115 +145,146 @@ def _layout(space: spaces.Box, chosen: str) -> str:
     )
 
 
-def _is_picture(space: Space[Any], config: Config, alone: bool) -> bool:
-    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3, 4) or config.picture_layout == "flat":
-        return False
-    if config.network == "conv" or config.picture_layout != "auto":
-        return alone or len(space.shape) > 2 or space.dtype == np.uint8
-    return space.dtype == np.uint8 and space.high.max() == 255
-
-
 class ObservationCodec:
-    """An observation is one array, `observations`, unless it nests a picture or `flatten_observations` is off."""
+    """Encodes whole observations.
+
+    The result is one array, `observations`. If the space nests an image, or `flatten_observations` is off, it is an
+    array for each leaf.
+    """
 
     def __init__(self, space: Space[Any], config: Config, layouts: Mapping[str, str]) -> None:
         dropped = config.drop_observations
-        names = [path_name(path[:end]) for path in leaves(space) for end in range(1, len(path) + 1)]
-        for name in set(dropped) - set(names):
-            raise InputError(f"drop_observations names {name!r}, which is no part of {space}.{suggest(name, names)}")
+        _check_dropped_names(space, dropped)
         self.space = with_placeholders(space, dropped)
-        kept = {path: leaf for path, leaf in leaves(self.space).items() if path_name(path) not in dropped}
-        for path, leaf in kept.items():
-            if not isinstance(leaf, SUPPORTED):
-                part = f" of the part {path_name(path)!r}" if path else ""
-                cure = f"Leave it out with --drop-observations {path_name(path)}." if path else ""
-                raise InputError(
-                    f"The observation space {leaf}{part} is not supported. "
-                    + (cure or "Use Box, Discrete, MultiDiscrete or MultiBinary, or a Tuple or Dict of them.")
-                )
-        if not kept:
+        self.leaves = []
+        for path, leaf_space in leaves(self.space).items():
+            if path_name(path) not in dropped:
+                _check_supported(leaf_space, path)
+                self.leaves.append(Leaf(path, leaf_space, config, layouts.get(path_name(path))))
+        if not self.leaves:
             raise InputError(f"Nothing is left to observe in {space}.")
-        self.leaves = [Leaf(path, leaf, config, layouts.get(path_name(path))) for path, leaf in kept.items()]
-        has_picture = any(leaf.is_picture for leaf in self.leaves)
-        if config.network == "conv" and not has_picture:
-            raise InputError(f"network conv needs pictures, but the observation space is {space}.")
+        has_image = any(leaf.is_image for leaf in self.leaves)
+        if config.network == "conv" and not has_image:
+            raise InputError(f"network conv needs images, but the observation space is {space}.")
+
         self._is_nested = is_nested(space)
-        self.in_parts = is_nested(space) and (has_picture or not config.flatten_observations)
+        self.in_parts = self._is_nested and (has_image or not config.flatten_observations)
         self.parts: dict[str, list[Leaf]] = {OBSERVATIONS: self.leaves}
         """The leaves that are joined in each array."""
         if self.in_parts:
             self.parts = {f"{OBSERVATIONS}.{path_name(leaf.path)}": [leaf] for leaf in self.leaves}
-        self.shapes = {
-            name: (sum(leaf.shape[0] for leaf in part), *part[0].shape[1:]) for name, part in self.parts.items()
-        }
+        self.shapes: Shapes = {}
+        for name, part in self.parts.items():
+            width = sum(leaf.shape[0] for leaf in part)
+            self.shapes[name] = (width, *part[0].shape[1:])
         self.dtypes = {name: part[0].dtype for name, part in self.parts.items()}
-        self.images = [name for name, part in self.parts.items() if part[0].is_picture]
-        self.is_ambiguous = any(leaf.shape == leaf.space.shape and leaf.axes[0] for leaf in self.leaves)
-        """Whether encoding moves a picture's axes and yet keeps its shape."""
+        self.images = [name for name, part in self.parts.items() if part[0].is_image]
+        self.is_ambiguous = any(leaf.shape == leaf.space.shape and leaf.axes[0] != 0 for leaf in self.leaves)
+        """Whether encoding moves an image's axes and yet keeps its shape."""
 
     def encode(self, observations: Sequence[Any]) -> Arrays:
-        """A list of observations, or an array of them. The result may share an array's memory."""
+        """Encode a list of observations, or an array of them. The result may share an array's memory."""
         if not self._is_nested:
             return {OBSERVATIONS: self.leaves[0].encode(observations)}
-        return {
-            name: np.concatenate([leaf.encode([leaf.pick(row) for row in observations]) for leaf in part], axis=1)
-            for name, part in self.parts.items()
-        }
+        encoded = {}
+        for leaf in self.leaves:
+            encoded[leaf] = leaf.encode([leaf.pick(observation) for observation in observations])
+        return self._join_leaves(encoded)
 
     def encode_batch(self, observations: Any) -> Arrays:
-        """As `encode`, but also a tuple or dict of batches, as vector envs give them."""
+        """Encode what `encode` takes, or a tuple or dict of batches, as vector envs give them."""
         if not self._is_nested:
             return self.encode(observations)
         is_dict = isinstance(self.space, spaces.Dict) and isinstance(observations, dict)
-        if not (is_dict or (isinstance(self.space, spaces.Tuple) and isinstance(observations, tuple))):
+        is_tuple = isinstance(self.space, spaces.Tuple) and isinstance(observations, tuple)
+        if not (is_dict or is_tuple):
             return self.encode(observations)
-        encoded = {name: [leaf.encode(leaf.pick(observations)) for leaf in part] for name, part in self.parts.items()}
-        if len({len(array) for arrays in encoded.values() for array in arrays}) > 1:
+        encoded = {leaf: leaf.encode(leaf.pick(observations)) for leaf in self.leaves}
+        if len({len(array) for array in encoded.values()}) > 1:
             raise ObservationError("its parts have unequal lengths")
-        return {name: np.concatenate(arrays, axis=1) for name, arrays in encoded.items()}
+        return self._join_leaves(encoded)
+
+    def _join_leaves(self, encoded: dict[Leaf, np.ndarray]) -> Arrays:
+        joined = {}
+        for name, part in self.parts.items():
+            joined[name] = np.concatenate([encoded[leaf] for leaf in part], axis=1)
+        return joined
 
     def leading_axes(self, observations: Any) -> tuple[int, ...] | None:
-        """Those of observations that are encoded already, as a rollout's are. None for anything else."""
+        """Return the batch axes of observations that are encoded already, as a rollout's are, or else None."""
         arrays = ungrouped({OBSERVATIONS: observations})
-        if arrays.keys() != self.shapes.keys() or not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        if arrays.keys() != self.shapes.keys():
             return None
-        leading = {array.shape[: -len(self.shapes[name])] for name, array in arrays.items()}
-        fits = all(
-            array.shape[-len(self.shapes[name]) :] == self.shapes[name]
-            and array.dtype.kind in "fiub"
-            and (self.dtypes[name] != np.uint8 or array.dtype == np.uint8)
-            for name, array in arrays.items()
-        )
-        return leading.pop() if fits and len(leading) == 1 else None
+        leading = set()
+        for name, array in arrays.items():
+            shape = self.shapes[name]
+            if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiub":
+                return None
+            if array.shape[-len(shape) :] != shape:
+                return None
+            if self.dtypes[name] == np.uint8 and array.dtype != np.uint8:
+                return None
+            leading.add(array.shape[: -len(shape)])
+        if len(leading) > 1:
+            return None
+        return leading.pop()
 
     def read(self, observations: Any) -> tuple[Arrays, tuple[int, ...]]:
-        """Rows and their leading axes, from observations that are encoded already or else from a batch of the env's."""
-        if (leading := self.leading_axes(observations)) is not None:
+        """Return rows and their leading axes, from observations that are encoded already or a batch of the env's."""
+        leading = self.leading_axes(observations)
+        if leading is not None:
             arrays = ungrouped({OBSERVATIONS: observations})
             return {name: arrays[name].reshape(-1, *shape) for name, shape in self.shapes.items()}, leading
         try:
             arrays = self.encode_batch(observations)
-        except (ObservationError, TypeError, LookupError) as fault:
-            shapes = " and ".join(f"{shape} {self.dtypes[name]}" for name, shape in self.shapes.items())
-            raise InputError(
-                f"Observations must be as a rollout holds them, with rows of {shapes}, or a batch as the env gives "
-                f"them. Read as the env's, {fault if isinstance(fault, ObservationError) else 'these do not fit'}."
-            ) from None
-        return arrays, (row_count(arrays),)
+            return arrays, (row_count(arrays),)
+        except ObservationError as error:
+            problem = str(error)
+        except (TypeError, LookupError):
+            problem = "these do not fit"
+        shapes = " and ".join(f"{shape} {self.dtypes[name]}" for name, shape in self.shapes.items())
+        raise InputError(
+            f"Observations must be as a rollout holds them, with rows of {shapes}, or a batch as the env gives "
+            f"them. Read as the env's, {problem}."
+        )
 
     def examples(self, count: int) -> list[Any]:
-        """Observations for checks. They are the same at every call."""
+        """Return observations for checks. They are the same at every call."""
         rng = np.random.default_rng(0)
-        found = leaves(self.space)
-        return [nested(self.space, lambda path: _example(found[path], rng)) for _ in range(count)]
+        examples = []
+        for _ in range(count):
+            values = {path: _example(leaf_space, rng) for path, leaf_space in leaves(self.space).items()}
+            examples.append(nested(self.space, values))
+        return examples
+
+
+def _check_dropped_names(space: Space[Any], dropped: tuple[str, ...]) -> None:
+    names = []
+    for path in leaves(space):
+        for end in range(1, len(path) + 1):
+            names.append(path_name(path[:end]))
+    for name in dropped:
+        if name not in names:
+            raise InputError(f"drop_observations names {name!r}, which is no part of {space}.{suggest(name, names)}")
+
+
+def _check_supported(space: Space[Any], path: Path) -> None:
+    if isinstance(space, SUPPORTED):
+        return
+    advice = "Use Box, Discrete, MultiDiscrete or MultiBinary, or a Tuple or Dict of them."
+    if path:
+        advice = f"Leave it out with --drop-observations {path_name(path)}."
+    raise InputError(f"The observation space {describe_part(space, path)} is not supported. {advice}")
 
 
 def _example(space: Any, rng: np.random.Generator) -> Any:
-    if isinstance(space, spaces.Box) and space.dtype.kind == "f":  # Bounds of 1e38 would overflow a network.
+    """Return a modest value of a leaf. A sample from bounds of 1e38 would overflow a network."""
+    if isinstance(space, spaces.Box) and space.dtype.kind == "f":
         return rng.normal(size=space.shape).clip(space.low, space.high).astype(space.dtype)
     if isinstance(space, spaces.Box):
         low = np.clip(0, space.low, space.high).astype(np.int64)
-        return rng.integers(low, np.minimum(space.high, low + 255).astype(np.int64), endpoint=True).astype(space.dtype)
+        high = np.minimum(space.high, low + 255).astype(np.int64)
+        return rng.integers(low, high, endpoint=True).astype(space.dtype)
     if isinstance(space, spaces.MultiBinary):
         return rng.integers(2, size=space.shape, dtype=space.dtype)
-    return space.start + rng.integers(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    return space.start + rng.integers(_option_counts(space))

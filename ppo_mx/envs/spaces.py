@@ -1,4 +1,4 @@
-"""An env's two spaces: their codecs, and their form in a saved policy."""
+"""An env's two spaces: their codecs, when two envs' spaces match, and their form in a saved policy."""
 
 import copy
 import math
@@ -19,10 +19,12 @@ from ppo_mx.parallel.hardware import refuse_oversized
 
 SAMPLE_OVERHEAD_BYTES = 500  # actions, values, flags and the Python objects that carry them
 OUTPUT_BYTES = 24  # Each logit is held several times over, and drawn from in float64.
+MEMORY_UNIT_BYTES = 16
+VECTOR_COPIES = 6  # Vectors are also held normalised, with float64 intermediates.
 
 
 class Spaces:
-    """Those of one actor. With several agents, all have the same."""
+    """The observation space and the action space of one actor. With several agents, all have the same."""
 
     def __init__(
         self,
@@ -35,13 +37,21 @@ class Spaces:
     ) -> None:
         self.observations = ObservationCodec(observation_space, config, layouts or {})
         self.actions = ActionCodec(action_space)
-        self.agents, self.rows_per_env = list(agents), len(agents) or 1
-        self.global_state_size, self._dropped = global_state_size, config.drop_observations
+        self.agents = list(agents)
+        self.rows_per_env = max(len(agents), 1)
+        self.global_state_size = global_state_size
         self.input_shapes: Shapes = dict(self.observations.shapes)
+        """The shapes of what a network reads, less the masks and its memory."""
         if config.central_critic:
-            if not agents:
-                raise InputError("central_critic is for several agents, so it needs a PettingZoo ParallelEnv.")
             self.input_shapes[GLOBAL_STATE] = (global_state_size + len(agents),)
+        self._dropped = config.drop_observations
+        self._check_settings(config)
+
+    def _check_settings(self, config: Config) -> None:
+        """Raise an InputError for a setting that these spaces give no meaning to."""
+        action_space = self.actions.space
+        if config.central_critic and not self.agents:
+            raise InputError("central_critic is for several agents, so it needs a PettingZoo ParallelEnv.")
         if not self.actions.sizes and highest(config.epsilon) > 0:
             raise InputError(
                 f"epsilon is for discrete actions, but the action space is {action_space}. "
@@ -53,59 +63,86 @@ class Spaces:
             if not self.actions.real_count and getattr(config, name) != getattr(Config, name):
                 raise InputError(f"{name} is for continuous actions, but the action space is {action_space}.")
         if self.observations.images and config.baseline == "fitted":
-            raise InputError(f"baseline fitted is not for pictures, and the observation space is {observation_space}.")
+            raise InputError(
+                f"baseline fitted is not for images, and the observation space is {self.observations.space}."
+            )
 
     def find_error(self, observations: Arrays) -> tuple[int, str] | None:
-        """The first row that no policy can act on, and what it holds."""
+        """Return the first row that no policy can act on and what it holds, or None."""
         for name, array in observations.items():
             if array.dtype == np.float32 and not all_finite(array):
                 return np.argwhere(~np.isfinite(array))[0, 0], "a NaN or infinite observation"
-            if name == MASKS and not (legal := self.actions.has_legal_action(array)).all():
-                return int(legal.argmin()), "a mask with no legal action"
+            if name == MASKS:
+                is_legal = self.actions.has_legal_action(array)
+                if not is_legal.all():
+                    return int(is_legal.argmin()), "a mask with no legal action"
         return None
 
     def refuse_oversized_rollout(self, config: Config, share_on_host: float = 1.0) -> None:
-        names = ("paths", "max_path_length") if config.paths else ("num_envs", "horizon")
+        """Raise an InputError if this host's fraction of a rollout would not fit in memory."""
+        factors = {"num_envs": config.num_envs, "horizon": config.horizon}
+        if config.paths:
+            factors = {"paths": config.paths, "max_path_length": config.max_path_length}
+        samples = math.prod(factors.values()) * self.rows_per_env
         outputs = sum(self.actions.sizes) + self.actions.real_count
-        sample_bytes = (
-            SAMPLE_OVERHEAD_BYTES + outputs * OUTPUT_BYTES + (config.memory != "none") * config.memory_size * 16
-        )
+        size = min(samples * self._sample_bytes(config, outputs), 10**30)  # A larger integer may not fit a float.
+        product = " x ".join(f"{name} {value:,}" for name, value in factors.items())
+        shapes = " and ".join(str(shape) for shape in self.input_shapes.values())
+        what = f"A rollout of {product}, with observations of shape {shapes} and {outputs:,} outputs,"
+        refuse_oversized(size * share_on_host, what)
+
+    def _sample_bytes(self, config: Config, outputs: int) -> int:
+        """Estimate the memory that one sample of a rollout takes."""
+        total = SAMPLE_OVERHEAD_BYTES + outputs * OUTPUT_BYTES
+        if config.memory != "none":
+            total += config.memory_size * MEMORY_UNIT_BYTES
         for name, shape in self.input_shapes.items():
-            # Vectors are also held normalised, with float64 intermediates. Whole episodes are compacted once.
-            copies = 1 + bool(config.normalize_pictures) if name in self.observations.images else 6
-            itemsize = self.observations.dtypes.get(name, np.dtype(np.float32)).itemsize
-            sample_bytes += math.prod(shape) * itemsize * (copies + bool(config.paths))
-        factors = " x ".join(f"{name} {getattr(config, name):,}" for name in names)
-        shapes = " and ".join(map(str, self.input_shapes.values()))
-        samples = math.prod(getattr(config, name) for name in names) * self.rows_per_env
-        what = f"A rollout of {factors}, with observations of shape {shapes} and {outputs:,} outputs,"
-        refuse_oversized(min(samples * sample_bytes, 10**30) * share_on_host, what)
+            if name not in self.observations.images:
+                copies = VECTOR_COPIES
+            elif config.normalize_pictures:
+                copies = 2
+            else:
+                copies = 1
+            if config.paths:  # Whole episodes are compacted once.
+                copies += 1
+            dtype = self.observations.dtypes.get(name, np.dtype(np.float32))
+            total += math.prod(shape) * dtype.itemsize * copies
+        return total
 
     def state(self) -> dict[str, Any]:
+        """Return what a saved policy holds of the spaces."""
         return {
             "observation": _describe(self.observations.space),
             "action": _describe(self.actions.space),
             "agents": self.agents,
             "global_state_size": self.global_state_size,
-            "layouts": {path_name(leaf.path): leaf.layout for leaf in self.observations.leaves},
+            "layouts": self._layouts(),
         }
+
+    def _layouts(self) -> dict[str, str]:
+        return {path_name(leaf.path): leaf.layout for leaf in self.observations.leaves}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], config: Config) -> "Spaces":
-        more = state["agents"], state["global_state_size"], state["layouts"]
-        return cls(_rebuild(state["observation"]), _rebuild(state["action"]), config, *more)
+        """Return the spaces that `state` described."""
+        return cls(
+            _rebuild(state["observation"]),
+            _rebuild(state["action"]),
+            config,
+            state["agents"],
+            state["global_state_size"],
+            state["layouts"],
+        )
 
     def fitted_by(
         self, observation_space: Space[Any], action_space: Space[Any], agents: Sequence[str] = ()
     ) -> "Spaces":
-        """These spaces, if an env's mean the same. Its actions come in the float type that it declares."""
-        pairs = (
-            (with_placeholders(observation_space, self._dropped), self.observations.space),
-            (action_space, self.actions.space),
-        )
-        for now, saved in pairs:
-            if _comparable(now) != _comparable(saved):
-                raise InputError(f"The env has the space {now}, but the run had {saved}.")
+        """Return these spaces for use with an env, or raise an InputError if the env's mean something else.
+
+        The actions then come in the float type that the env declares.
+        """
+        _check_same_space(with_placeholders(observation_space, self._dropped), self.observations.space)
+        _check_same_space(action_space, self.actions.space)
         if set(agents) != set(self.agents):
             raise InputError(f"The env has the agents {list(agents)}, but the run had {self.agents}.")
         if leaves(action_space) == leaves(self.actions.space):
@@ -115,47 +152,54 @@ class Spaces:
         return fitted
 
     def arranged_like(self, other: "Spaces", config: Config) -> "Spaces | None":
-        """In the other's order, if its weights would mean the same here. Bounds of observations may differ."""
+        """Return these spaces in the other's order, or None if its weights would mean something else here.
 
-        is_central = GLOBAL_STATE in self.input_shapes and GLOBAL_STATE in other.input_shapes
-
-        def meaning(each: Spaces) -> Any:
-            observed = {
-                leaf.path: (
-                    leaf.shape,
-                    leaf.axes,
-                    leaf.space.shape,
-                    np.ravel(getattr(leaf.space, "start", ())).tolist(),
-                )
-                for leaf in each.observations.leaves
-            }
-            team = (set(each.agents), each.global_state_size) if is_central else None
-            return observed, leaves(each.observations.space).keys(), _comparable(each.actions.space), team
-
-        if meaning(self) != meaning(other):
+        The bounds of observations may differ.
+        """
+        if _input_meaning(self.observations) != _input_meaning(other.observations):
             return None
-        pairs = (other.observations.space, self.observations.space), (other.actions.space, self.actions.space)
-        observations, actions = (in_order_of(*pair) for pair in pairs)
-        agents = other.agents if is_central else self.agents
-        return Spaces(observations, actions, config, agents, self.global_state_size, self.state()["layouts"])
+        if _comparable(self.actions.space) != _comparable(other.actions.space):
+            return None
+        agents = self.agents
+        if GLOBAL_STATE in self.input_shapes and GLOBAL_STATE in other.input_shapes:
+            if set(self.agents) != set(other.agents) or self.global_state_size != other.global_state_size:
+                return None
+            agents = other.agents
+        observation_space = in_order_of(other.observations.space, self.observations.space)
+        action_space = in_order_of(other.actions.space, self.actions.space)
+        return Spaces(observation_space, action_space, config, agents, self.global_state_size, self._layouts())
 
 
-def _comparable(space: Space[Any]) -> dict[Path, Any]:
-    """With each Box of floats in float32. EnvPool declares float64 where Gymnasium declares float32."""
+def _input_meaning(codec: ObservationCodec) -> dict[Path, Any]:
+    """Return what decides how each leaf reaches a network. A dropped leaf has None."""
+    meaning: dict[Path, Any] = dict.fromkeys(leaves(codec.space))
+    for leaf in codec.leaves:
+        starts = np.ravel(getattr(leaf.space, "start", ())).tolist()
+        meaning[leaf.path] = (leaf.shape, leaf.axes, leaf.space.shape, starts)
+    return meaning
+
+
+def _check_same_space(now: Space[Any], saved: Space[Any]) -> None:
+    if _comparable(now) != _comparable(saved):
+        raise InputError(f"The env has the space {now}, but the run had {saved}.")
+
+
+def _comparable(space: Space[Any]) -> dict[Path, Space[Any]]:
+    """Return the leaves, with each Box of floats in float32. EnvPool declares float64 where Gymnasium does not."""
+    comparable = leaves(space)
+    for path, leaf in comparable.items():
+        if isinstance(leaf, spaces.Box) and np.issubdtype(leaf.dtype, np.floating):
+            comparable[path] = spaces.Box(_to_float32(leaf.low), _to_float32(leaf.high))
+    return comparable
+
+
+def _to_float32(bounds: np.ndarray) -> np.ndarray:
     largest = float(np.finfo(np.float32).max)
-
-    def narrowed(bounds: np.ndarray) -> np.ndarray:
-        return np.asarray(bounds.astype(np.float64).clip(-largest, largest), np.float32)
-
-    return {
-        path: spaces.Box(narrowed(leaf.low), narrowed(leaf.high))
-        if isinstance(leaf, spaces.Box) and np.issubdtype(leaf.dtype, np.floating)
-        else leaf
-        for path, leaf in leaves(space).items()
-    }
+    return np.asarray(bounds.astype(np.float64).clip(-largest, largest), np.float32)
 
 
 def _describe(space: Any) -> dict[str, Any]:
+    """Return a space as values that a file can hold."""
     match space:
         case spaces.Box():
             return {"kind": "Box", "low": space.low, "high": space.high}
@@ -171,6 +215,7 @@ def _describe(space: Any) -> dict[str, Any]:
 
 
 def _rebuild(data: dict[str, Any]) -> Space[Any]:
+    """Return the space that `_describe` described."""
     match data["kind"]:
         case "Box":
             return spaces.Box(data["low"], data["high"], dtype=data["low"].dtype)
@@ -181,5 +226,5 @@ def _rebuild(data: dict[str, Any]) -> Space[Any]:
         case "MultiBinary":
             return spaces.MultiBinary(data["sizes"].tolist())
         case "Tuple":
-            return spaces.Tuple(map(_rebuild, data["parts"]))
-    return spaces.Dict(list(zip(data["keys"], map(_rebuild, data["parts"]), strict=True)))
+            return spaces.Tuple([_rebuild(part) for part in data["parts"]])
+    return spaces.Dict([(key, _rebuild(part)) for key, part in zip(data["keys"], data["parts"], strict=True)])

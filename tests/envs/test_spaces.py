@@ -45,8 +45,8 @@ def test_it_trains_loads_and_acts(train_on, observations, actions):
             {"observations": spaces.Box(0, 255, (3, 20, 20), np.uint8), "conv_filters": (8, 8, 8)},
             "20x20 are too.*36x36",
         ),
-        ({"observations": FRAMES, "baseline": "fitted"}, "not for pictures"),
-        ({"network": "conv"}, "conv needs pictures"),
+        ({"observations": FRAMES, "baseline": "fitted"}, "not for images"),
+        ({"network": "conv"}, "conv needs images"),
     ],
 )
 def test_it_is_refused_before_the_folder_is_made(train_on, tmp_path, arguments, message):

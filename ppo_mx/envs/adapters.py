@@ -79,8 +79,8 @@ class _EnvListAdapter(Adapter):
         """Store what a reset returned."""
 
     def reset(self, positions: Sequence[int], episodes: Sequence[int]) -> None:
-        for position, episode in zip(positions, episodes, strict=True):
-            self._reset_env(position, self._plan.episode_seed(position, episode))
+        for position in positions:
+            self._reset_env(position, self._plan.episode_seed(position, episodes[position]))
 
     def next_episode(self, positions: Sequence[int]) -> None:
         for position in positions:
@@ -152,9 +152,10 @@ class SingleEnvAdapter(_EnvListAdapter):
         learner_terminated = []
         step_infos = []
         done = []
-        for position, action in zip(positions, self.spaces.actions.unpack(actions), strict=True):
+        actions = self.spaces.actions.unpack(actions)
+        for row, position in enumerate(positions):
             env = self._envs[position]
-            result = env.step(action)
+            result = env.step(actions[row])
             if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:  # the quick check
                 check_result(env, "step", result)
             observation, reward, terminated, truncated, info = result
@@ -177,17 +178,8 @@ class SingleEnvAdapter(_EnvListAdapter):
                 self._plan.camera(env)
 
         rewards = np.array(learner_rewards)
-        return AdapterStep(
-            rewards=rewards,
-            terminated=np.array(learner_terminated),
-            valid=None,
-            infos=step_infos,
-            last_observations={},
-            raw_rewards=np.array(raw_rewards),
-            learner_rewards=rewards,
-            counted=1,
-            done=done,
-        )
+        terminated = np.array(learner_terminated)
+        return AdapterStep(rewards, terminated, None, step_infos, {}, np.array(raw_rewards), rewards, done)
 
     def _read_mask(self, env: gym.Env[Any, Any], observation: Any, info: dict[str, Any]) -> np.ndarray:
         """Combine the masks in the observation and the info with that of the outermost `action_masks()`."""
@@ -202,7 +194,10 @@ class SingleEnvAdapter(_EnvListAdapter):
         return combine_masks(masks, self.spaces.actions, env.action_space)
 
     def observe(self, positions: Sequence[int]) -> Arrays:
-        observations = self.spaces.observations.encode([self._observations[position] for position in positions])
+        given = self._observations
+        if len(positions) < len(given):
+            given = [given[position] for position in positions]
+        observations = self.spaces.observations.encode(given)
         if self._config.action_masks:
             observations[MASKS] = np.array([self._masks[position] for position in positions])
         return observations
@@ -210,7 +205,7 @@ class SingleEnvAdapter(_EnvListAdapter):
     def episode_end(self, position: int) -> EpisodeEnd:
         observation = take(self.spaces.observations.encode([self._observations[position]]), 0)
         info = read_episode_info(self._infos[position], self._config.info_keys)
-        return EpisodeEnd({0: observation}, self._terminated[position], info, agent_count=1)
+        return EpisodeEnd({0: observation}, self._terminated[position], info)
 
 
 def _copy_of(observation: Any) -> Any:
@@ -279,7 +274,6 @@ class MultiAgentAdapter(_EnvListAdapter):
             last_observations={},
             raw_rewards=np.zeros(len(positions)),
             learner_rewards=np.zeros(len(positions)),
-            counted=1,
             done=[],
         )
         unpacked = self.spaces.actions.unpack(actions)

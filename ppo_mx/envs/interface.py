@@ -116,9 +116,9 @@ class AdapterStep:
     # For each of those envs:
     raw_rewards: np.ndarray  # summed over its agents
     learner_rewards: np.ndarray  # likewise
-    counted: np.ndarray | int  # 1 if the step belongs to an episode, and otherwise 0
 
     done: list[int]  # the positions of the envs that ended their own episodes
+    skipped: np.ndarray | None = None  # over all positions, true where the step lay between two episodes
 
 
 @dataclass(slots=True)
@@ -128,7 +128,7 @@ class EpisodeEnd:
     last_observations: dict[int, Arrays]  # by the row within the env, for each actor that took that step
     terminated: bool
     info: dict[str, float | None]
-    agent_count: int  # of those that took part in the episode
+    agent_count: int = 1  # of those that took part in the episode
 
 
 class Adapter(ABC):
@@ -142,15 +142,15 @@ class Adapter(ABC):
 
     @abstractmethod
     def reset(self, positions: Sequence[int], episodes: Sequence[int]) -> None:
-        """Begin an episode in each of these envs, with a seed that follows from the episode's number."""
+        """Begin a seeded episode in each of these envs. `episodes` holds the episode's number for every position."""
 
     @abstractmethod
     def next_episode(self, positions: Sequence[int]) -> None:
         """Go on to the next episode without a seed. The last step has ended these envs' episodes, or a cap has."""
 
-    @abstractmethod
     def needs_seed(self, steps_since_seed: int, is_at_cap: bool) -> bool:
         """Return whether an env whose episode has ended goes on with `reset`, and not with `next_episode`."""
+        return False
 
     @abstractmethod
     def step(self, actions: np.ndarray, positions: Sequence[int]) -> AdapterStep:

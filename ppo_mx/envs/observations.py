@@ -194,7 +194,7 @@ class ObservationCodec:
     def encode_batch(self, observations: Any) -> Arrays:
         """Encode what `encode` takes, or a tuple or dict of batches, as vector envs give them."""
         if not self._is_nested:
-            return self.encode(observations)
+            return {OBSERVATIONS: self.leaves[0].encode(observations)}
         is_dict = isinstance(self.space, spaces.Dict) and isinstance(observations, dict)
         is_tuple = isinstance(self.space, spaces.Tuple) and isinstance(observations, tuple)
         if not (is_dict or is_tuple):

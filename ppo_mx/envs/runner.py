@@ -14,9 +14,8 @@ from ppo_mx.errors import InputError, RunError
 
 MAX_REPLAY_STEPS = 120_000  # above the longest Atari game
 MIN_LOG_ROOM = 64
-ALL = slice(None)
-Selection = slice | np.ndarray
-"""The envs that were stepped, as an index. `ALL` is much faster than an array of all positions."""
+Selection = np.ndarray | None
+"""The positions of the envs that took a step. None stands for all, which then need no slow indexing."""
 
 
 class EpisodeTracker:
@@ -27,27 +26,33 @@ class EpisodeTracker:
         self.episodes = [-1] * count
         self.returns = np.zeros(count)
         self.lengths = np.zeros(count, int)
+        self._ones = np.ones(count, int)  # NumPy adds this faster than the number 1.
         # These dicts are replaced and never changed, so a saved state can share them.
         self.attributes: list[dict[str, Any]] = [{}] * count
         self.pending_attributes: list[dict[str, Any]] = [{}] * count
 
     def record(self, step: AdapterStep, selection: Selection) -> list[int]:
         """Count a step. Return the positions of the envs whose episodes it ended, or took to the cap."""
-        if selection is ALL:
+        if selection is None:
             self.returns += step.raw_rewards
-            self.lengths += step.counted
+            self.lengths += self._ones
         else:
             self.returns[selection] += step.raw_rewards
-            self.lengths[selection] += step.counted
+            self.lengths[selection] += 1
+        if step.skipped is not None:
+            self.returns[step.skipped] = 0.0
+            self.lengths[step.skipped] = 0
         if self.max_steps is None:
             return step.done
         at_cap = (self.lengths == self.max_steps).nonzero()[0].tolist()
         return sorted({*step.done, *at_cap})
 
-    def result(self, position: int, end: EpisodeEnd) -> EpisodeResult:
-        """Return the result of the episode that has just ended in this env."""
+    def finish(self, position: int, end: EpisodeEnd) -> EpisodeResult:
+        """Return the result of the episode that has just ended in this env, and start to count the next."""
         score = self.returns.item(position) / end.agent_count
-        return EpisodeResult(position, score, self.lengths.item(position), not end.terminated, end.info)
+        length = self.lengths.item(position)
+        self.begin(position, self.episodes[position] + 1)
+        return EpisodeResult(position, score, length, not end.terminated, end.info)
 
     def begin(self, position: int, episode: int) -> None:
         """Start to count the episode of this number."""
@@ -76,13 +81,14 @@ class ActionLog:
 
     def __init__(self, count: int, spaces: Spaces) -> None:
         example = spaces.actions.pack(spaces.actions.first_legal(spaces.rows_per_env, None))
-        self._entry_shape = example.shape[1:]
-        if spaces.agents:
-            self._entry_shape = example.shape
-        self._actions = np.empty((count, 0, *self._entry_shape), example.dtype)
-        self._positions = np.arange(count)
+        self._has_agents = bool(spaces.agents)
+        if self._has_agents:
+            example = example[None]  # One entry holds the actions of all of an env's agents.
+        # Each env has a section of this array, and its actions lie from its start to its end.
+        self._actions = np.empty_like(example[:0])
         self._starts = np.zeros(count, int)
         self._ends = np.zeros(count, int)
+        self._ones = np.ones(count, int)
         self._room = 0
         self.seeded_episodes = [-1] * count
         self.learner_rewards = np.zeros(count)
@@ -99,10 +105,16 @@ class ActionLog:
         if self._room == 0:
             self._make_room()
         self._room -= 1
-        ends = self._ends[selection]
-        self._actions[self._positions[selection], ends] = actions.reshape(len(ends), *self._entry_shape)
-        self._ends[selection] = ends + 1
-        self.learner_rewards[selection] += learner_rewards
+        if self._has_agents:
+            actions = actions.reshape(-1, *self._actions.shape[1:])
+        if selection is None:
+            self._actions[self._ends] = actions
+            self._ends += self._ones
+            self.learner_rewards += learner_rewards
+        else:
+            self._actions[self._ends[selection]] = actions
+            self._ends[selection] += 1
+            self.learner_rewards[selection] += learner_rewards
 
     def length(self, position: int) -> int:
         """Return the env's steps since it was seeded."""
@@ -112,20 +124,20 @@ class ActionLog:
         """Return the env's actions since it was seeded, or None if they are too many to replay."""
         if self.length(position) > MAX_REPLAY_STEPS:
             return None
-        return self._actions[position, self._starts[position] : self._ends[position]]
+        return self._actions[self._starts[position] : self._ends[position]]
 
     def _make_room(self) -> None:
-        """Move the actions that can still be replayed to the start of a new array."""
+        """Move the actions that can still be replayed into a new array, with free entries after each env's."""
         lengths = self._ends - self._starts
         kept_lengths = np.where(lengths <= MAX_REPLAY_STEPS, lengths, 0)
-        self._room = max(int(kept_lengths.max()), MIN_LOG_ROOM)
-        moved = np.empty((len(lengths), 2 * self._room, *self._entry_shape), self._actions.dtype)
-        for position, length in enumerate(kept_lengths.tolist()):
-            if length:
-                moved[position, :length] = self.actions(position)
+        self._room = max(int(kept_lengths.mean()), MIN_LOG_ROOM)
+        ends = np.cumsum(kept_lengths + self._room) - self._room
+        moved = np.empty((ends[-1] + self._room, *self._actions.shape[1:]), self._actions.dtype)
+        for position in np.flatnonzero(kept_lengths).tolist():
+            moved[ends[position] - lengths[position] : ends[position]] = self.actions(position)
         self._actions = moved
-        self._ends = kept_lengths
-        self._starts = kept_lengths - lengths
+        self._starts = ends - lengths
+        self._ends = ends
 
 
 class EnvRunner:
@@ -169,7 +181,7 @@ class EnvRunner:
 
     def _advance(self, actions: np.ndarray, active: Sequence[int]) -> tuple[AdapterStep, list[EpisodeResult]]:
         """Take one step and count it. Return it, with all last observations, and the episodes that it ended."""
-        selection: Selection = ALL
+        selection = None
         if len(active) < self._count:
             selection = np.array(active)
         step = self._adapter.step(actions, active)
@@ -179,17 +191,17 @@ class EnvRunner:
         results = []
         for position in self._tracker.record(step, selection):
             end = self._adapter.episode_end(position)
-            results.append(self._tracker.result(position, end))
-            self._begin_episode(position, self._tracker.episodes[position] + 1)
-            place = position if selection is ALL else active.index(position)
+            results.append(self._tracker.finish(position, end))
+            if self._tracker.pending_attributes[position]:
+                self._set_pending_attributes(position)
+            place = position if selection is None else active.index(position)
             for row, observation in end.last_observations.items():
                 step.last_observations[place * self.spaces.rows_per_env + row] = observation
         return step, results
 
     def _begin_episode(self, position: int, episode: int) -> None:
         self._tracker.begin(position, episode)
-        if self._tracker.pending_attributes[position]:
-            self._set_pending_attributes(position)
+        self._set_pending_attributes(position)
 
     def _set_pending_attributes(self, position: int) -> None:
         for name, value in self._tracker.take_pending_attributes(position).items():
@@ -197,27 +209,31 @@ class EnvRunner:
 
     def _go_on_after(self, results: list[EpisodeResult]) -> None:
         """Take each env whose episode has ended to its next one, with a seed or without."""
+        plan = self._plan
+        if plan.episodes_in_a_row:
+            results = [result for result in results if self._tracker.episodes[result.env] != plan.episodes_in_a_row]
+        if not results:
+            return
+        if not self._adapter.can_replay:  # Seeds serve only to replay.
+            self._adapter.next_episode([result.env for result in results])
+            return
         seeded = []
         unseeded = []
         for result in results:
-            position = result.env
-            if self._tracker.episodes[position] == self._plan.episodes_in_a_row:
-                continue
-            is_at_cap = result.length == self._plan.max_steps
-            if self._adapter.can_replay and self._adapter.needs_seed(self._log.length(position), is_at_cap):
-                seeded.append(position)
+            is_at_cap = result.length == plan.max_steps
+            if self._adapter.needs_seed(self._log.length(result.env), is_at_cap):
+                seeded.append(result.env)
             else:
-                unseeded.append(position)
+                unseeded.append(result.env)
         if seeded:
             self._reset_with_seeds(seeded)
         if unseeded:
             self._adapter.next_episode(unseeded)
 
     def _reset_with_seeds(self, positions: Sequence[int]) -> None:
-        episodes = [self._tracker.episodes[position] for position in positions]
-        for position, episode in zip(positions, episodes, strict=True):
-            self._log.restart(position, episode)
-        self._adapter.reset(positions, episodes)
+        for position in positions:
+            self._log.restart(position, self._tracker.episodes[position])
+        self._adapter.reset(positions, self._tracker.episodes)
 
     def _with_env_name(self, error: ObservationError | SystemExit) -> Exception:
         """Return the error to raise in this one's place."""

@@ -46,7 +46,8 @@ class _BatchAdapter(Adapter):
 
         self._observations: Arrays = {}
         """Of all envs."""
-        # What the last step gave, for the envs that took it.
+        # The envs that took the last step, and what it gave for each.
+        self._stepped: Sequence[int] = range(self._count)
         self._info: dict[str, Any] = {}
         self._terminated = np.zeros(0, bool)
         self._done = np.zeros(0, bool)
@@ -100,7 +101,7 @@ class _BatchAdapter(Adapter):
         if self._config.step_info_keys:
             infos = [read_step_info(self._info_row(row), self._config.step_info_keys) for row in range(count)]
         done = self._done.nonzero()[0].tolist()
-        return AdapterStep(rewards, learner_terminated, None, infos, {}, raw_rewards, rewards, 1, done)
+        return AdapterStep(rewards, learner_terminated, None, infos, {}, raw_rewards, rewards, done)
 
     def _info_row(self, row: int) -> dict[str, Any]:
         """Return one env's info. If the env reset in this step, the top level of the info is the reset's."""
@@ -122,8 +123,8 @@ class _BatchAdapter(Adapter):
             values = np.where(final_info.get(f"_{key}", True) & self._done, final_info[key], values)
         return values
 
-    def _describe_end(self, position: int, row: int) -> EpisodeEnd:
-        """Describe the end of an env's episode, from its row of the last step."""
+    def episode_end(self, position: int) -> EpisodeEnd:
+        row = self._stepped.index(position)
         if self._resets_in_same_step and self._done[row]:
             if "final_obs" not in self._info:
                 raise InputError(f'{self.name} resets in the same step, so it must give info["final_obs"].')
@@ -135,7 +136,7 @@ class _BatchAdapter(Adapter):
         info = {}
         if self._config.info_keys:
             info = read_episode_info(self._info_row(row), self._config.info_keys)
-        return EpisodeEnd({0: observation}, self._terminated.item(row), info, 1)
+        return EpisodeEnd({0: observation}, self._terminated.item(row), info)
 
 
 class VectorAdapter(_BatchAdapter):
@@ -158,8 +159,8 @@ class VectorAdapter(_BatchAdapter):
         self._never_resets = mode == AutoresetMode.DISABLED
         self._single_envs = _single_envs_of(env)
         self._active: Sequence[int] = ()
-        self._resetting: list[int] = []
-        """The envs whose next step only resets them."""
+        self._resetting: np.ndarray | None = None
+        """A mask of the envs whose next step only resets them, if there are any."""
         self._idle: set[int] = set()
         self._to_reset: set[int] = set()
         """The envs that we must reset before their next step."""
@@ -170,14 +171,11 @@ class VectorAdapter(_BatchAdapter):
     def _reset_all(self, seed: int | None) -> None:
         observations, info = self._env.reset(seed=seed)
         self._observations = self._encode(observations, info)
-        self._resetting = []
+        self._resetting = None
         self._idle.clear()
         self._to_reset.clear()
         if self._plan.camera:
             self._plan.camera(self._env)
-
-    def needs_seed(self, steps_since_seed: int, is_at_cap: bool) -> bool:
-        return False
 
     def next_episode(self, positions: Sequence[int]) -> None:
         if self._plan.max_steps:
@@ -213,18 +211,19 @@ class VectorAdapter(_BatchAdapter):
             self._observations = self._encode(result[0], self._info, needs_no_mask=self._done)
 
         done = step.done
-        if self._resetting or self._idle:
-            self._leave_out(step, [*self._resetting, *self._idle])
+        if self._resetting is not None or self._idle:
+            self._mark_skipped(step)
         if is_partial:
             step = _rows_of_step(step, list(positions))
-        if self._resets_in_next_step:
-            self._resetting = done
+        self._resetting = None
+        if self._resets_in_next_step and done:
+            self._resetting = self._done
         if self._never_resets:
             self._to_reset.update(done)
         if self._idle:
             self._idle.difference_update(done)
         # If an episode has ended, the runner must first read its end, and then calls `next_episode`.
-        if not step.done:
+        if not step.done and (self._idle or self._to_reset):
             self._reset_where_needed()
         return step
 
@@ -235,18 +234,16 @@ class VectorAdapter(_BatchAdapter):
         all_actions[list(positions)] = actions
         return all_actions
 
-    def _leave_out(self, step: AdapterStep, positions: list[int]) -> None:
-        """Mark the step of these envs as part of no episode."""
-        left_out = np.zeros(self._count, bool)
-        left_out.put(positions, True)
-        valid = ~left_out
-        step.valid = valid
-        step.counted = valid
-        step.raw_rewards = step.raw_rewards * valid
-        step.done = [position for position in step.done if valid[position]]
-
-    def episode_end(self, position: int) -> EpisodeEnd:
-        return self._describe_end(position, position)
+    def _mark_skipped(self, step: AdapterStep) -> None:
+        """Mark the step as part of no episode in the envs that only reset or idled."""
+        skipped = self._resetting
+        if skipped is None:
+            skipped = np.zeros(self._count, bool)
+        for position in self._idle:
+            skipped[position] = True
+        step.skipped = skipped
+        step.valid = ~skipped
+        step.done = (self._done & step.valid).nonzero()[0].tolist()
 
     def require_attribute(self, name: str) -> None:
         if not self._single_envs or not all(self._single_envs.call("has_wrapper_attr", name)):
@@ -271,10 +268,9 @@ class PausableVectorAdapter(_BatchAdapter):
 
     def __init__(self, env: Any, config: Config, plan: EnvPlan) -> None:
         super().__init__(env, config, plan, resets_in_same_step=True)
-        self._active: Sequence[int] = ()
 
     def reset(self, positions: Sequence[int], episodes: Sequence[int]) -> None:
-        seeds = list(map(self._plan.episode_seed, positions, episodes))
+        seeds = [self._plan.episode_seed(position, episodes[position]) for position in positions]
         observations, info = self._env.reset_some(seeds, positions)
         self._store(self._encode(observations, info), positions)
 
@@ -287,7 +283,7 @@ class PausableVectorAdapter(_BatchAdapter):
         """Do nothing, since these envs have reset themselves."""
 
     def step(self, actions: np.ndarray, positions: Sequence[int]) -> AdapterStep:
-        self._active = positions
+        self._stepped = positions
         result = self._env.step_some(self.spaces.actions.unpack_batch(actions), positions)
         step = self._read_step(result, len(positions))
         step.done = [positions[row] for row in step.done]
@@ -302,9 +298,6 @@ class PausableVectorAdapter(_BatchAdapter):
             if name not in self._observations:
                 self._observations[name] = np.zeros((self._count, *array.shape[1:]), array.dtype)
             self._observations[name][list(positions)] = array
-
-    def episode_end(self, position: int) -> EpisodeEnd:
-        return self._describe_end(position, self._active.index(position))
 
     def require_attribute(self, name: str) -> None:
         raise InputError("set_env_attr cannot reach the games of a native vector env. Use --backend wrappers.")
@@ -342,12 +335,11 @@ def _rows_of_step(step: AdapterStep, rows: list[int]) -> AdapterStep:
         last_observations={},
         raw_rewards=step.raw_rewards[rows],
         learner_rewards=step.learner_rewards[rows],
-        counted=1,
         done=[position for position in step.done if position in rows],
+        skipped=step.skipped,
     )
     if step.valid is not None:
         part.valid = step.valid[rows]
-        part.counted = part.valid
     if step.infos:
         part.infos = [step.infos[row] for row in rows]
     return part

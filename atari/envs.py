@@ -1,12 +1,16 @@
-"""The env factory of the Atari presets."""
+"""The env factory of the Atari presets, and the emulator that the wrappers go around."""
+
+from typing import Any
 
 import gymnasium as gym
+import numpy as np
+from ale_py import Action, ALEInterface, LoggerMode, roms
 
 from atari.config import AtariConfig
-from atari.emulator import Emulator
 from atari.games import find_game
 from atari.native import NativeAtari
-from atari.wrappers import FrameSkip, FrameStack, FreshStart, LearnerSignals, RandomStart, Resize
+from atari.wrappers import wrap
+from ppo_mx.errors import InputError
 
 
 def make_env(
@@ -20,22 +24,88 @@ def make_env(
         num_envs: With the native back end, return a vector env of this many games.
     """
     config = config._validated()
-    if num_envs and config._has_pausable_envs():
+    if num_envs and config._suite.has_pausable_envs():
         return NativeAtari(config, num_envs)
-    switches = {name: getattr(config, name) for name in ("full_action_space", "mode", "difficulty")}
     emulator = Emulator(
-        find_game(config.env).rom, config.sticky_actions or 0.0, config.grayscale, render_mode, **switches
+        find_game(config.env).rom,
+        config.sticky_actions or 0.0,
+        config.grayscale,
+        render_mode,
+        full_action_space=config.full_action_space,
+        mode=config.mode,
+        difficulty=config.difficulty,
     )
     return wrap(emulator, config)
 
 
-def wrap(game: gym.Env, config: AtariConfig) -> gym.Env:
-    """Preprocess a game that advances one frame a step."""
-    game = RandomStart(game, config.noop_max, config.fire_on_reset)
-    game = gym.wrappers.TimeLimit(game, config.max_frames)
-    game = FrameSkip(game, config.frame_skip, config.max_pool)
-    game = Resize(game, config.frame_height, config.frame_width, config.crop)
-    game = FrameStack(game, config.frame_stack)
-    game = LearnerSignals(game, config.clip_rewards, config.terminal_on_life_loss, config.root_rewards)
-    cases = config.fresh_start_on_life_loss, config._fires_again
-    return FreshStart(game, config.frame_stack, config.fire_on_reset, *cases) if any(cases) else game
+class Emulator(gym.Env[np.ndarray, int]):
+    """One Atari console, which advances a frame a step. A game depends on its seed and actions alone.
+
+    ale-py's own env reloads the ROM at every seeded reset, which takes as long as a short game.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 60}  # noqa: RUF012
+
+    def __init__(
+        self,
+        rom: str,
+        sticky_actions: float = 0.0,
+        grayscale: bool = True,
+        render_mode: str | None = None,
+        *,
+        full_action_space: bool = False,
+        mode: int | None = None,
+        difficulty: int | None = None,
+    ) -> None:
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        self.ale = ALEInterface()
+        self.ale.setInt("random_seed", 0)
+        self.ale.setFloat("repeat_action_probability", 0.0)  # Drawn in `step`, from the episode's seed.
+        self.ale.loadROM(str(roms.get_rom_path(rom)))
+        if mode is not None:
+            _check_available("mode", mode, self.ale.getAvailableModes())
+            self.ale.setMode(mode)
+        if difficulty is not None:
+            _check_available("difficulty", difficulty, self.ale.getAvailableDifficulties())
+            self.ale.setDifficulty(difficulty)
+        self._power_on = self.ale.cloneState(include_rng=True)
+        self._sticky_actions = sticky_actions
+        self._grayscale = grayscale
+        if full_action_space:
+            self._buttons = self.ale.getLegalActionSet()
+        else:
+            self._buttons = self.ale.getMinimalActionSet()
+        self._held = Action.NOOP
+        self.render_mode = render_mode
+        self.action_space = gym.spaces.Discrete(len(self._buttons))  # type: ignore[assignment]
+        self.observation_space = gym.spaces.Box(0, 255, self._screen().shape, np.uint8)
+
+    def get_action_meanings(self) -> list[str]:
+        return [button.name for button in self._buttons]
+
+    def _screen(self) -> np.ndarray:
+        if self._grayscale:
+            return self.ale.getScreenGrayscale()
+        return self.ale.getScreenRGB()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.ale.restoreState(self._power_on)
+        self.ale.reset_game()
+        self._held = Action.NOOP
+        return self._screen(), {"lives": self.ale.lives()}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        sticks = self._sticky_actions > 0 and self.np_random.random() < self._sticky_actions
+        if not sticks:
+            self._held = self._buttons[action]
+        reward = self.ale.act(self._held)
+        return self._screen(), reward, self.ale.game_over(), False, {"lives": self.ale.lives()}
+
+    def render(self) -> Any:
+        return self.ale.getScreenRGB()
+
+
+def _check_available(name: str, value: int, choices: list[int]) -> None:
+    if value not in choices:
+        raise InputError(f"This game has no {name} {value}. It has: {', '.join(map(str, choices))}.")

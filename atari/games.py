@@ -7,12 +7,17 @@ from ale_py import roms
 
 from ppo_mx.errors import InputError, suggest
 
+GAME_ID = re.compile(
+    r"(?:ale_py:)?(?:ale/)?(?P<title>.*?)(?P<variant>noframeskip|deterministic)?(?:-v(?P<version>[045]))?", re.DOTALL
+)
+STICKY_ACTIONS_OF_VERSION = {"0": 0.25, "4": 0.0, "5": 0.25}
 # Loading one of these ends the process.
 TWO_PLAYER_ROMS = {"combat", "joust", "maze_craze", "warlords"}
-STICKY_VERSIONS = {"0", "5"}
 
 
 class Game(NamedTuple):
+    """What a game's name stands for."""
+
     rom: str
     sticky_actions: float | None
     """What the id's version stands for. None if it has none."""
@@ -21,20 +26,26 @@ class Game(NamedTuple):
 
 
 def title_of(rom: str) -> str:
+    """Return a ROM's name as Gymnasium spells it: MsPacman for ms_pacman."""
     return rom.title().replace("_", "")
 
 
 def find_game(name: str) -> Game:
-    """Accepts Breakout, breakout, ALE/Breakout-v5, BreakoutNoFrameskip-v4, MsPacman, ms_pacman and so on."""
-    parts = re.fullmatch(r"(?:ale_py:)?(?:ale/)?(.*?)(noframeskip|deterministic)?(?:-v([045]))?", name.strip().lower())
-    title, kind, version = parts.groups() if parts else (name, None, None)
-    by_title = {title_of(rom): rom for rom in roms.get_all_rom_ids()}
-    bare_title = re.sub(r"[\W_]", "", title)
-    rom = next((rom for known, rom in by_title.items() if known.lower() == bare_title), None)
-    if rom is None:
-        raise InputError(f"env {name!r} is not an Atari game.{suggest(bare_title, by_title)}")
+    """Return the game of a name such as Breakout, ms_pacman, ALE/Breakout-v5 or BreakoutNoFrameskip-v4."""
+    parts = GAME_ID.fullmatch(name.strip().lower())
+    assert parts is not None  # Any text matches as a title.
+    title = re.sub(r"[\W_]", "", parts["title"])
+    by_title = {title_of(rom).lower(): rom for rom in roms.get_all_rom_ids()}
+    if title not in by_title:
+        titles = [title_of(rom) for rom in by_title.values()]
+        raise InputError(f"env {name!r} is not an Atari game.{suggest(title, titles)}")
+    rom = by_title[title]
     if rom in TWO_PLAYER_ROMS:
         raise InputError(f"env {name!r} is a game for two players, which is not supported.")
-    skip = "3" if (rom, kind) == ("space_invaders", "deterministic") else None
-    skip = "2 to 4 at random" if version in ("0", "4") and not kind else skip
-    return Game(rom, None if version is None else 0.25 if version in STICKY_VERSIONS else 0.0, skip)
+
+    frame_skip = None
+    if parts["variant"] is None and parts["version"] in ("0", "4"):
+        frame_skip = "2 to 4 at random"
+    elif parts["variant"] == "deterministic" and rom == "space_invaders":
+        frame_skip = "3"
+    return Game(rom, STICKY_ACTIONS_OF_VERSION.get(parts["version"]), frame_skip)

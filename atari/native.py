@@ -1,4 +1,4 @@
-"""ale-py's C++ vector env, made to give what our wrappers give."""
+"""The native back end: ale-py's C++ vector env, made to give what our wrappers give."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,19 +11,20 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from atari.config import AtariConfig
-from atari.fresh_starts import FreshStarts, opening_press
 from atari.games import find_game
-from atari.signals import learner_signals, lost_life
-from atari.wrappers import crop
+from atari.rules import FreshStarts, crop, learner_signals, lost_life, opening_press
 
 # A seeded reset reloads the ROM, which takes as long as 400 steps. But a resume replays all steps since the last one.
-REPLAYED_STEPS, FEWEST_STEPS_BETWEEN_SEEDS = 96_000, 3000
-UNSEEDED, FULL_STRENGTH = -1, np.ones(1, np.float32)
+REPLAYED_STEPS = 96_000
+FEWEST_STEPS_BETWEEN_SEEDS = 3000
+UNSEEDED = -1
+FULL_STRENGTH = np.ones(1, np.float32)  # of a paddle's movement
+Reset = tuple[np.ndarray, dict[str, Any]]
 Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
-def _game(config: AtariConfig) -> Any:
-    """ale-py steps all of a vector's games. In a vector of its own a game can rest, as in a replay or an evaluation."""
+def _make_game(config: AtariConfig) -> Any:
+    """Return a vector env of one game. ale-py steps all of a vector's games, and ours must be able to pause."""
     return AtariVectorEnv(
         find_game(config.env).rom,
         num_envs=1,
@@ -48,82 +49,105 @@ def _game(config: AtariConfig) -> Any:
 
 
 class NativeAtari(VectorEnv):
-    """`config` must have been checked: ale-py hangs or crashes on bad sizes."""
+    """A vector of games, of which some can be stepped and seeded alone, as in a replay or an evaluation.
+
+    `config` must have been validated: ale-py hangs or crashes on bad sizes.
+    """
 
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
 
     def __init__(self, config: AtariConfig, num_envs: int) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
-        self._vectors = [_game(config) for _ in range(num_envs)]
-        self._config, self.num_envs = config, num_envs
+        self.num_envs = num_envs
         self.steps_between_seeds = max(REPLAYED_STEPS // config.num_envs, FEWEST_STEPS_BETWEEN_SEEDS)
-        first = self._vectors[0]
-        press = opening_press([button.name for button in first.ale.get_action_set()], config.fire_on_reset)
-        self._starts = FreshStarts(num_envs, config.frame_stack, press, config._fires_again)
+        self._config = config
+        self._games = [_make_game(config) for _ in range(num_envs)]
         self._lives = np.zeros(num_envs, int)
-        shape = self._arrange(np.zeros((1, *first.single_observation_space.shape), np.uint8)).shape[1:]
-        self.single_observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+
+        first = self._games[0]
+        meanings = [button.name for button in first.ale.get_action_set()]
+        press = opening_press(meanings, config.fire_on_reset)
+        self._starts = FreshStarts(num_envs, config.frame_stack, press, config._fires_again)
+        self._action_count = len(meanings)
+
+        blank_stacks = np.zeros((1, *first.single_observation_space.shape), np.uint8)
+        self.single_observation_space = gym.spaces.Box(0, 255, self._arrange(blank_stacks).shape[1:], np.uint8)
         self.single_action_space = first.single_action_space
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
     def _arrange(self, stacks: np.ndarray) -> np.ndarray:
+        """Crop ale-py's stacks, and give them the shape (games, frames x channels, height, width)."""
         if not self._config.grayscale:
-            stacks = np.moveaxis(stacks, -1, 2).reshape(len(stacks), -1, *stacks.shape[2:4])
+            count, _, height, width, _ = stacks.shape
+            stacks = np.moveaxis(stacks, -1, 2).reshape(count, -1, height, width)
         return crop(stacks, self._config.crop)
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        seeds = range(seed, seed + self.num_envs) if isinstance(seed, int) else seed
-        return self.reset_some([UNSEEDED] * self.num_envs if seeds is None else seeds, range(self.num_envs))
+    def reset(self, *, seed: Any = None, options: Any = None) -> Reset:
+        if seed is None:
+            seeds = [UNSEEDED] * self.num_envs
+        elif isinstance(seed, int):
+            seeds = list(range(seed, seed + self.num_envs))
+        else:
+            seeds = seed
+        return self.reset_some(seeds, range(self.num_envs))
 
-    def reset_some(self, seeds: Sequence[int], positions: Sequence[int]) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset_some(self, seeds: Sequence[int], positions: Sequence[int]) -> Reset:
+        """Reset the games at these positions."""
+        stacks = []
+        for position, seed in zip(positions, seeds, strict=True):
+            stack, info = self._games[position].ale.reset([0], [seed])
+            stacks.append(stack)
+            self._lives[position] = info["lives"][0]
         rows = np.array(positions)
-        results = [self._vectors[row].ale.reset([0], [seed]) for row, seed in zip(rows, seeds, strict=True)]
-        stacks = np.concatenate([stack for stack, _ in results])
-        self._lives[rows] = [info["lives"][0] for _, info in results]
         self._starts.begin_games(rows)
-        return self._arrange(stacks), {"lives": self._lives[rows]}
+        return self._arrange(np.concatenate(stacks)), {"lives": self._lives[rows]}
 
     def step(self, actions: np.ndarray) -> Step:
         return self.step_some(actions, range(self.num_envs))
 
-    def _emulate(self, actions: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-        """Stacks, rewards, terminated, truncated, lives, and the last stacks of games that ended."""
-        games = [self._vectors[row].ale for row in rows.tolist()]
-        for game, action in zip(games, actions.astype(np.int64)[:, None], strict=True):
-            game.send(action, FULL_STRENGTH)
-        received = [game.recv() for game in games]
-        columns = [
-            np.concatenate(column) for column in zip(*((*step[:4], step[4]["lives"]) for step in received), strict=True)
-        ]
-        has_ending = any("final_obs" in step[4] for step in received)
-        return [
-            *columns,
-            np.concatenate([step[4].get("final_obs", step[0]) for step in received]) if has_ending else columns[0],
-        ]
-
     def step_some(self, actions: np.ndarray, positions: Sequence[int]) -> Step:
-        if actions.min() < 0 or actions.max() >= self.single_action_space.n:  # type: ignore[attr-defined]
-            raise ValueError(f"The actions {actions} are not all in {self.single_action_space}.")  # ale-py would hang.
-        config, rows = self._config, np.array(positions)
-        stacks, rewards, terminated, truncated, lives, finals = self._emulate(self._starts.pressed(actions, rows), rows)
-        over = terminated | truncated
-        life_lost = lost_life(self._lives[rows], lives, over)
-        self._lives[rows] = lives
-        info = {
-            "lives": lives,
-            **learner_signals(
-                rewards, life_lost, config.clip_rewards, config.terminal_on_life_loss, config.root_rewards
-            ),
-        }
+        """Step the games at these positions."""
+        if actions.min() < 0 or actions.max() >= self._action_count:  # ale-py would hang.
+            raise ValueError(f"The actions {actions} are not all in {self.single_action_space}.")
+        config = self._config
+        rows = np.array(positions)
+        actions = self._starts.with_presses(actions, rows)
+        stacks, rewards, terminated, truncated, info = self._emulate(actions, positions)
+
+        game_over = terminated | truncated
+        life_lost = lost_life(self._lives[rows], info["lives"], game_over)
+        self._lives[rows] = info["lives"]
+        info |= learner_signals(
+            rewards, life_lost, config.clip_rewards, config.terminal_on_life_loss, config.root_rewards
+        )
+
         self._starts.count_step(life_lost & config.fresh_start_on_life_loss, rows)
-        if over.any():
-            info["final_obs"] = self._arrange(finals)
+        if "final_obs" in info:
             self._starts.blank_earlier_lives(info["final_obs"], rows)
-            self._starts.begin_games(rows[over])
-        stacks = self._arrange(stacks)
+            self._starts.begin_games(rows[game_over])
         self._starts.blank_earlier_lives(stacks, rows)
         return stacks, rewards, terminated, truncated, info
 
+    def _emulate(self, actions: np.ndarray, positions: Sequence[int]) -> Step:
+        """Step the games side by side, and join their results. The info has `final_obs` if any game has ended."""
+        games = [self._games[position].ale for position in positions]
+        for game, action in zip(games, actions.astype(np.int64).reshape(-1, 1), strict=True):
+            game.send(action, FULL_STRENGTH)
+        results = [game.recv() for game in games]
+        stacks, rewards, terminated, truncated, infos = zip(*results, strict=True)
+
+        joined_info = {"lives": np.concatenate([info["lives"] for info in infos])}
+        if any("final_obs" in info for info in infos):
+            final_stacks = [info.get("final_obs", stack) for info, stack in zip(infos, stacks, strict=True)]
+            joined_info["final_obs"] = self._arrange(np.concatenate(final_stacks))
+        return (
+            self._arrange(np.concatenate(stacks)),
+            np.concatenate(rewards),
+            np.concatenate(terminated),
+            np.concatenate(truncated),
+            joined_info,
+        )
+
     def close_extras(self, **kwargs: Any) -> None:
-        self._vectors.clear()  # Their threads end with them.
+        self._games.clear()  # Their threads end with them.

@@ -1,4 +1,7 @@
-"""Atari preprocessing, one idea to a wrapper. `atari.envs.wrap` puts them together."""
+"""Atari preprocessing, one idea to a wrapper. `wrap` puts them together.
+
+An edit here takes effect with `--backend wrappers`. The default back end does the same work in ale-py's C++.
+"""
 
 from collections import deque
 from typing import Any
@@ -7,12 +10,27 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
-from atari.fresh_starts import FreshStarts, opening_press
-from atari.signals import learner_signals, lost_life
+from atari.config import AtariConfig
+from atari.rules import FreshStarts, crop, learner_signals, lost_life, opening_press
 
 NOOP = 0
 Reset = tuple[np.ndarray, dict[str, Any]]
 Step = tuple[np.ndarray, Any, bool, bool, dict[str, Any]]
+
+
+def wrap(env: gym.Env, config: AtariConfig) -> gym.Env:
+    """Preprocess a game that advances one frame a step."""
+    env = RandomStart(env, config.noop_max, config.fire_on_reset)
+    env = gym.wrappers.TimeLimit(env, config.max_frames)
+    env = FrameSkip(env, config.frame_skip, config.max_pool)
+    env = Resize(env, config.frame_height, config.frame_width, config.crop)
+    env = FrameStack(env, config.frame_stack)
+    env = LearnerSignals(env, config.clip_rewards, config.terminal_on_life_loss, config.root_rewards)
+    each_life = config.fresh_start_on_life_loss
+    each_game = config._fires_again
+    if each_life or each_game:
+        env = FreshStart(env, config.frame_stack, config.fire_on_reset, each_life, each_game)
+    return env
 
 
 class RandomStart(gym.Wrapper):
@@ -21,13 +39,15 @@ class RandomStart(gym.Wrapper):
     def __init__(self, env: gym.Env, noop_max: int, fire: bool) -> None:
         super().__init__(env)
         self._noop_max = noop_max
-        press = opening_press(env.get_wrapper_attr("get_action_meanings")(), fire)
-        self._opening = [] if press is None else [press]
+        self._press = opening_press(env.get_wrapper_attr("get_action_meanings")(), fire)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Reset:
         frame, info = self.env.reset(seed=seed, options=options)
-        idle_frames = int(self.np_random.integers(max(self._noop_max, 1))) - len(self._opening)
-        for action in self._opening + [NOOP] * idle_frames:
+        frame_count = int(self.np_random.integers(max(self._noop_max, 1)))
+        actions = [NOOP] * frame_count
+        if self._press is not None:
+            actions = [self._press, *actions[1:]]
+        for action in actions:
             frame, _, terminated, truncated, info = self.env.step(action)
             if terminated or truncated:
                 frame, info = self.env.reset()
@@ -35,24 +55,26 @@ class RandomStart(gym.Wrapper):
 
 
 class FrameSkip(gym.Wrapper):
-    """Hold each action for `skip` frames, and sum their rewards."""
+    """Hold each action for `skip` frames, and sum their rewards. With `max_pool`, show the maximum of the last two."""
 
     def __init__(self, env: gym.Env, skip: int, max_pool: bool) -> None:
         super().__init__(env)
         self._skip = skip
-        self._pooled = 2 if max_pool else 1
+        self._max_pool = max_pool
         self.metadata = {**env.metadata, "render_fps": env.metadata.get("render_fps", 60) / skip}
 
     def step(self, action: int) -> Step:
-        frames: deque[np.ndarray] = deque(maxlen=self._pooled)
-        total = 0.0
+        frames: deque[np.ndarray] = deque(maxlen=2)
+        total_reward = 0.0
         for _ in range(self._skip):
             frame, reward, terminated, truncated, info = self.env.step(action)
             frames.append(frame)
-            total += float(reward)
+            total_reward += float(reward)
             if terminated or truncated:
                 break
-        return np.maximum(frames[0], frames[-1]), total, terminated, truncated, info
+        if self._max_pool:
+            frame = np.maximum(frames[0], frames[-1])
+        return frame, total_reward, terminated, truncated, info
 
 
 class Resize(gym.ObservationWrapper):
@@ -62,21 +84,17 @@ class Resize(gym.ObservationWrapper):
         super().__init__(env)
         self._size = (width, height)
         self._margins = margins
-        shape = self.observation(np.zeros(env.observation_space.shape or (), np.uint8)).shape
-        self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+        blank_screen = np.zeros(env.observation_space.shape or (), np.uint8)
+        self.observation_space = gym.spaces.Box(0, 255, self.observation(blank_screen).shape, np.uint8)
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         resized = cv2.resize(observation, self._size, interpolation=cv2.INTER_AREA)
-        return crop(np.atleast_3d(resized).transpose(2, 0, 1), self._margins)
-
-
-def crop(frames: np.ndarray, margins: tuple[int, ...]) -> np.ndarray:
-    top, bottom, left, right = margins
-    return frames[..., top : frames.shape[-2] - bottom, left : frames.shape[-1] - right]
+        channels_first = np.atleast_3d(resized).transpose(2, 0, 1)
+        return crop(channels_first, self._margins)
 
 
 class FrameStack(gym.Wrapper):
-    """The last `count` frames along the channels, oldest first. A game begins with blank ones."""
+    """Show the last `count` frames along the channels, oldest first. A game begins with blank ones."""
 
     def __init__(self, env: gym.Env, count: int) -> None:
         super().__init__(env)
@@ -87,7 +105,9 @@ class FrameStack(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Reset:
         frame, info = self.env.reset(seed=seed, options=options)
-        self._frames.extend([np.zeros_like(frame)] * (self._count - 1) + [frame])
+        for _ in range(self._count - 1):
+            self._frames.append(np.zeros_like(frame))
+        self._frames.append(frame)
         return np.concatenate(self._frames), info
 
     def step(self, action: int) -> Step:
@@ -103,7 +123,9 @@ class LearnerSignals(gym.Wrapper):
         self, env: gym.Env, clip_rewards: bool, terminal_on_life_loss: bool, root_rewards: bool = False
     ) -> None:
         super().__init__(env)
-        self._rules = (clip_rewards, terminal_on_life_loss, root_rewards)
+        self._clip_rewards = clip_rewards
+        self._terminal_on_life_loss = terminal_on_life_loss
+        self._root_rewards = root_rewards
         self._lives = 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Reset:
@@ -115,8 +137,10 @@ class LearnerSignals(gym.Wrapper):
         frames, reward, terminated, truncated, info = self.env.step(action)
         life_lost = lost_life(self._lives, info["lives"], terminated or truncated)
         self._lives = info["lives"]
-        signals = learner_signals(reward, life_lost, *self._rules)
-        return frames, reward, terminated, truncated, info | signals | {"life_lost": life_lost}
+        signals = learner_signals(
+            reward, life_lost, self._clip_rewards, self._terminal_on_life_loss, self._root_rewards
+        )
+        return frames, reward, terminated, truncated, {**info, **signals, "life_lost": life_lost}
 
 
 class FreshStart(gym.Wrapper):
@@ -125,14 +149,16 @@ class FreshStart(gym.Wrapper):
     def __init__(self, env: gym.Env, frame_stack: int, fire: bool, each_life: bool, each_game: bool) -> None:
         super().__init__(env)
         press = opening_press(env.get_wrapper_attr("get_action_meanings")(), fire)
-        self._starts, self._each_life = FreshStarts(1, frame_stack, press, each_game), each_life
+        self._starts = FreshStarts(1, frame_stack, press, each_game)  # a batch of one env
+        self._each_life = each_life
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Reset:
         self._starts.begin_games()
         return self.env.reset(seed=seed, options=options)
 
     def step(self, action: int) -> Step:
-        frames, reward, terminated, truncated, info = self.env.step(self._starts.pressed(np.array([action])).item())
+        action = self._starts.with_presses(np.array([action])).item()
+        frames, reward, terminated, truncated, info = self.env.step(action)
         self._starts.count_step(info["life_lost"] & self._each_life)
-        self._starts.blank_earlier_lives(frames[None])
+        self._starts.blank_earlier_lives(frames[np.newaxis])
         return frames, reward, terminated, truncated, info

@@ -10,7 +10,7 @@ import pytest
 import ppo_mx
 from atari import AtariConfig, make_env, native
 from atari.games import find_game
-from atari.signals import learner_signals
+from atari.rules import learner_signals
 from command import PPO_MX
 from helpers import TINY_FLAGS, collect, collecting, column, run_process
 

@@ -6,8 +6,7 @@ import pytest
 
 import helpers
 from atari import AtariConfig
-from atari.envs import wrap
-from atari.wrappers import Resize
+from atari.wrappers import Resize, wrap
 
 PLAIN = {"noop_max": 0, "fire_on_reset": False, "frame_skip": 1, "frame_height": 2, "frame_width": 2}
 

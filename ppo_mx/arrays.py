@@ -1,13 +1,22 @@
-"""Named arrays, which carry samples from an env's step to the loss. A new field is one more name."""
+"""Named arrays, which carry samples from an env's step to the loss. A new field is one more name.
 
+Inside ppo_mx they are flat dicts, in which each part of an observation has a name of its own. The classes at the end
+are what users get: they group the parts, and are read as `data.values` or `data["values"]`.
+"""
+
+import copy
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
 Shapes = dict[str, tuple[int, ...]]
+Tensor = Any
+"""An NDArray or a Symbol. A formula takes `F`, which is `mx.nd` or `mx.sym` to match."""
+FieldsT = TypeVar("FieldsT", bound="Fields")
 
 OBSERVATIONS = "observations"
 """The whole observation. One that is kept in parts has a name for each, such as `observations.image`."""
@@ -20,30 +29,69 @@ SEQUENCE_STARTS = "sequence_starts"
 """Marks the rows that take their state from `states`. Any other row goes on from the row before it."""
 SEQUENCE_POSITIONS = "sequence_positions"
 """Numbers that rise by 1 along an env's steps, so that sequences are found again in any selection of rows."""
-Tensor = Any
-"""An NDArray or a Symbol. A formula takes `F`, which is `mx.nd` or `mx.sym` to match."""
 
 
 def take(arrays: Mapping[str, np.ndarray], index: Any) -> Arrays:
-    """An array with no axes holds for every row, so it is kept."""
+    """Index each array. An array with no axes holds for every row, so it is kept."""
     return {name: array[index] if array.ndim else array for name, array in arrays.items()}
 
 
 def stack(rows: Sequence[Mapping[str, np.ndarray]]) -> Arrays:
-    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    """Stack single rows into arrays with a new first axis."""
+    stacked = {}
+    for name in rows[0]:
+        stacked[name] = np.array([row[name] for row in rows])
+    return stacked
 
 
 def concatenate(batches: Sequence[Mapping[str, np.ndarray]]) -> Arrays:
-    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+    """Join batches along their first axis."""
+    joined = {}
+    for name in batches[0]:
+        joined[name] = np.concatenate([batch[name] for batch in batches])
+    return joined
 
 
 def row_count(arrays: Mapping[str, np.ndarray]) -> int:
     return len(next(iter(arrays.values())))
 
 
+def frozen(arrays: Arrays) -> Arrays:
+    """Make the arrays read-only, so that a user may keep them and a snapshot need not copy them."""
+    for array in arrays.values():
+        array.flags.writeable = False
+    return arrays
+
+
+def zero_scalars(arrays: Mapping[str, np.ndarray]) -> tuple[str, ...]:
+    """Return the names of the arrays that have no axes and are 0."""
+    return tuple(name for name, array in arrays.items() if not array.ndim and not array)
+
+
+def all_finite(array: np.ndarray) -> bool:
+    """Return whether the array holds no NaN or infinity."""
+    # A sum of squares is the quickest look at a small array. Only an overflow needs a second one.
+    return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+
+
+def is_numeric(array: np.ndarray) -> bool:
+    """Return whether the array holds floats, integers or booleans."""
+    return array.dtype.kind in "fiub"
+
+
+def whole_name(name: str) -> str:
+    """Return `observations` for a part's name such as `observations.image`, and any other name as it is."""
+    return name.partition(".")[0]
+
+
+def whole_names(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(whole_name(name) for name in names))
+
+
 def is_observation(name: str) -> bool:
-    """`next_observations` and its like count too."""
-    return name.partition(".")[0].rpartition("_")[2] == OBSERVATIONS
+    """Return whether the name is that of observations or of their part. `next_observations` and its like count."""
+    whole = whole_name(name)
+    return whole == OBSERVATIONS or whole.endswith(f"_{OBSERVATIONS}")
 
 
 class Parts(tuple[Any, ...]):
@@ -60,9 +108,11 @@ class Parts(tuple[Any, ...]):
         return (dict(self.items()),)
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str) and key not in self._names:
+        if not isinstance(key, str):
+            return super().__getitem__(key)
+        if key not in self._names:
             raise KeyError(f"The observation has no part {key!r}. It has: {', '.join(self._names)}.")
-        return super().__getitem__(self._names.index(key) if isinstance(key, str) else key)
+        return super().__getitem__(self._names.index(key))
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -78,39 +128,164 @@ class Parts(tuple[Any, ...]):
 
 
 def grouped(arrays: Mapping[str, Any], name: str) -> Any:
-    """The array of that name, or the parts that it is kept in."""
+    """Return the array of that name, or the `Parts` that it is kept in."""
     if name in arrays:
         return arrays[name]
-    parts = {key.removeprefix(f"{name}."): array for key, array in arrays.items() if key.startswith(f"{name}.")}
+    prefix = f"{name}."
+    parts = {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
     if not parts:
         raise KeyError(f"There is no {name!r}. There are: {', '.join(arrays)}.")
     return Parts(parts)
 
 
 def ungrouped(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Each part gets a name of its own."""
-    arrays: dict[str, Any] = {}
+    """Return a flat dict, in which each part has a name of its own."""
+    arrays = {}
     for name, value in values.items():
-        in_parts = isinstance(value, Parts | dict)
-        arrays |= {f"{name}.{key}": part for key, part in value.items()} if in_parts else {name: value}
+        if isinstance(value, Parts | dict):
+            for key, part in value.items():
+                arrays[f"{name}.{key}"] = part
+        else:
+            arrays[name] = value
     return arrays
 
 
-def whole_names(arrays: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(name.partition(".")[0] for name in arrays))
+class _ReadByAttribute:
+    """Lets `x.name` stand for `x["name"]`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        try:
+            return self[name]  # type: ignore[index]
+        except KeyError as error:
+            raise AttributeError(*error.args) from None
 
 
-def frozen(arrays: Arrays) -> Arrays:
-    """Made read-only, so that a user may keep them and a snapshot need not copy them."""
-    for array in arrays.values():
-        array.flags.writeable = False
-    return arrays
+class Fields(_ReadByAttribute):
+    """Named arrays, of which a `partial` is computed on first use. It is no dict, whose `values` is taken."""
+
+    def __init__(self, arrays: dict[str, Any]) -> None:
+        self._arrays = arrays
+
+    def __getitem__(self, name: str) -> Any:
+        for key, array in self._arrays.items():
+            if isinstance(array, partial) and whole_name(key) == name:
+                self._arrays[key] = array()
+        return grouped(self._arrays, name)
+
+    def get(self, name: str) -> Any:
+        """Return the field, or None if there is none, as with `states` in a network that has no memory."""
+        if name not in self.keys():
+            return None
+        return self[name]
+
+    def keys(self) -> list[str]:
+        return whole_names(self._arrays)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __or__(self: FieldsT, changes: Mapping[str, Any]) -> FieldsT:
+        changed = copy.copy(self)
+        changed._arrays = self._arrays | dict(changes)
+        return changed
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(self)})"
 
 
-def zero_scalars(arrays: Mapping[str, np.ndarray]) -> tuple[str, ...]:
-    return tuple(name for name, array in arrays.items() if not array.ndim and not array)
+class Prediction(Fields):
+    """What `predict` gives, with the leading axes of its observations. The block's extra outputs are fields too."""
+
+    outputs: np.ndarray
+    """(..., P): the logits, and then each parameter of the continuous distribution."""
+    values: np.ndarray
+    """(...,), in the units of the rewards that come with this `predict`."""
+    states: np.ndarray
+    """With memory, the states after this step."""
 
 
-def all_finite(array: np.ndarray) -> bool:
-    """A sum of squares is the quickest look at a small array. Only an overflow needs a second one."""
-    return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+class LossData(Fields):
+    """What a loss is given: tensors with one row for each of B samples.
+
+    The block's extra outputs, your own entries of the samples, and each setting that takes a schedule are fields too.
+    """
+
+    observations: Tensor
+    """As the block gets them: normalised, and in float32."""
+    actions: Tensor
+    """(B, K): each discrete choice counted from 0, and then the continuous distribution's raw sample."""
+    outputs: Tensor
+    """(B, P): the logits, masked, and then each parameter of the continuous distribution."""
+    old_outputs: Tensor
+    """(B, P): the outputs when the action was chosen."""
+    log_probs: Tensor
+    """(B,): the log-probability of each action, epsilon included."""
+    old_log_probs: Tensor
+    """(B,): the same, when the action was chosen."""
+    entropy: Tensor
+    """(B,): the policy's entropy in nats, without epsilon."""
+    kl: Tensor
+    """(B,): KL(old, new) in nats, without epsilon."""
+    values: Tensor
+    """(B,), in the learner's units: those of the rewards after `scale_rewards`."""
+    value_log_probs: Tensor
+    """(B, bins), with `value_bins`: the distribution whose mean is the value."""
+    old_values: Tensor
+    """(B,): the values from which the targets were made."""
+    value_targets: Tensor
+    """(B,), in the learner's units."""
+    rewards: Tensor
+    """(B,), in the learner's units."""
+    advantages: Tensor
+    """(B,), standardised as `standardize_advantages` says."""
+    action_masks: Tensor
+    """(B, logits), with `action_masks`: 1 for a legal option."""
+    states: Tensor
+    """(B, S), with memory: the state before the step."""
+    clip_range: Tensor
+    value_clip_range: Tensor
+    value_weight: Tensor
+    entropy_weight: Tensor
+
+
+class Batch(_ReadByAttribute, dict[str, Any]):
+    """An iteration's samples: a dict of NumPy arrays, each with B rows. `batch | {...}` is a changed copy.
+
+    It also holds the fields of your hook and advantage function, and any masks and memory.
+    """
+
+    observations: Any
+    """Raw and read-only, as the rollout holds them."""
+    actions: np.ndarray
+    """(B, K), as a loss gets them."""
+    old_outputs: np.ndarray
+    """(B, P), as a loss gets them."""
+    old_log_probs: np.ndarray
+    old_values: np.ndarray
+    """(B,), in the learner's units, as `rewards` and `value_targets` are."""
+    rewards: np.ndarray
+    value_targets: np.ndarray
+    advantages: np.ndarray
+    """(B,), not yet standardised."""
+
+    @classmethod
+    def join(cls, batches: Sequence[Mapping[str, Any]]) -> "Batch":
+        """Return the rows of all `batches`, one after another."""
+        return as_batch(concatenate([ungrouped(batch) for batch in batches]))
+
+    def take(self, rows: Any) -> "Batch":
+        """Return the samples that `rows` picks: indices, booleans or a slice."""
+        return as_batch(take(ungrouped(self), rows))
+
+    def __or__(self, changes: Mapping[str, Any]) -> "Batch":  # type: ignore[override]
+        return Batch({**self, **changes})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+def as_batch(arrays: Mapping[str, np.ndarray]) -> Batch:
+    """Return flat arrays as a batch, with an observation's parts grouped."""
+    return Batch({name: grouped(arrays, name) for name in whole_names(arrays)})

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mx.arrays import Tensor
+from ppo_mx.config import Config, references
 from ppo_mx.errors import InputError
 from ppo_mx.runtime.engine import mx
 
@@ -31,6 +32,12 @@ class Distribution(mx.gluon.HybridBlock):
     """The parameters, in the order in which the methods take them. They are also outputs of the ONNX model."""
     noise_per_action = 1
     """`sample` gets this many standard normal numbers for each real number of the action."""
+    reads_features = False
+    """Whether `hybrid_forward` also gets the policy's features, after the network's outputs."""
+    extra_names: tuple[str, ...] = ()
+    """Further results of `hybrid_forward`, after the parameters. A loss and `held_noise` get them."""
+    noise_interval: int | None = None
+    """If set, training takes its noise from `held_noise`, whose generator repeats for this many steps."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -39,33 +46,37 @@ class Distribution(mx.gluon.HybridBlock):
         """How many (B, size) arrays the network gives to `hybrid_forward`."""
 
     def hybrid_forward(self, F: Any, *outputs: Tensor) -> Sequence[Tensor]:
-        """The parameters, from the network's outputs. This is the place to bound them, and to use weights."""
+        """Make the parameters from the network's outputs. This is the place to bound them, and to use weights."""
         return outputs
 
     def sample(self, F: Any, noise: Tensor, *parameters: Tensor) -> Tensor:
-        """Samples made from `noise`, which is standard normal and (B, size x noise_per_action)."""
+        """Make samples from `noise`, which is standard normal and (B, size x noise_per_action)."""
         raise InputError(f"{type(self).__name__} needs a method sample(self, F, noise, *parameters).")
 
     def log_prob(self, F: Any, samples: Tensor, *parameters: Tensor) -> Tensor:
-        """The log-density of the actions that these samples give."""
+        """Return the log-density of the actions that these samples give."""
         raise InputError(f"{type(self).__name__} needs a method log_prob(self, F, samples, *parameters).")
 
     def deterministic(self, F: Any, *parameters: Tensor) -> Tensor:
-        """The sample to take when there is to be no exploration."""
+        """Return the sample to take when there is to be no exploration."""
         raise InputError(f"{type(self).__name__} needs a method deterministic(self, F, *parameters).")
 
     def squash(self, F: Any, samples: Tensor) -> Tensor:
-        """The actions. They are then clipped to [-1, 1], and stretched over the env's bounds."""
+        """Return the actions. They are then clipped to [-1, 1], and stretched over the env's bounds."""
         return samples
 
     def entropy(self, F: Any, *parameters: Tensor) -> Tensor:
-        """By default an estimate from one fresh sample, with the gradient passing through `sample`."""
+        """Return the entropy. By default it is estimated from one fresh sample, and the gradient passes `sample`."""
         return -self.log_prob(F, self._fresh_sample(F, parameters), *parameters)
 
     def kl(self, F: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Tensor:
-        """KL(old, new), from two lists of parameters. By default an estimate from one fresh sample."""
+        """Return KL(old, new), from two lists of parameters. By default it is estimated from one fresh sample."""
         samples = self._fresh_sample(F, old)
         return self.log_prob(F, samples, *old) - self.log_prob(F, samples, *new)
+
+    def held_noise(self, rng: np.random.Generator, *results: np.ndarray) -> np.ndarray:
+        """With `noise_interval`, return the `noise` for `sample`. It gets `hybrid_forward`'s results, on NumPy."""
+        return rng.standard_normal((len(results[0]), self.size * self.noise_per_action), np.float32)
 
     def _fresh_sample(self, F: Any, parameters: Sequence[Tensor]) -> Tensor:
         like = F.tile(F.stop_gradient(parameters[0]), reps=(1, self.noise_per_action))
@@ -73,7 +84,7 @@ class Distribution(mx.gluon.HybridBlock):
 
 
 def _bounded(F: Any, log_std: Tensor) -> Tensor:
-    """The gradient passes the clip, so a log-std that has left its bounds can come back."""
+    """Clip a log-std. The gradient passes the clip, so one that has left its bounds can come back."""
     return F.stop_gradient(F.clip(log_std, *LOG_STD_BOUNDS)) + (log_std - F.stop_gradient(log_std))
 
 
@@ -88,12 +99,14 @@ class Gaussian(Distribution):
     """
 
     parameter_names = ("means", "log_stds")
+    _runs_on_numpy = True  # Sampling with NumPy as `F` spares a call of MXNet in every step.
 
     def __init__(
         self, size: int, initial_log_std: float = 0, state_dependent: bool = False, tanh: bool = False
     ) -> None:
         super().__init__(size)
-        self._initial_log_std, self._tanh = initial_log_std, tanh
+        self._initial_log_std = initial_log_std
+        self._tanh = tanh
         if not state_dependent:
             self.outputs_per_action = 1
             self.log_std = self.params.get("log_std", shape=(1, size), init=mx.init.Constant(initial_log_std))
@@ -115,21 +128,25 @@ class Gaussian(Distribution):
         return parameters[0]
 
     def squash(self, F: Any, samples: Tensor) -> Tensor:
-        return F.tanh(samples) if self._tanh else samples
+        if self._tanh:
+            return F.tanh(samples)
+        return samples
 
     def entropy(self, F: Any, *parameters: Tensor) -> Tensor:
-        """With tanh it is the bounded action's, which adds the mean of log tanh' by Gauss-Hermite quadrature."""
+        """Return the entropy. With tanh it adds the mean of log tanh', by Gauss-Hermite quadrature."""
         means, log_stds = parameters
         entropy = log_stds + (0.5 + LOG_SQRT_TWO_PI)
         if self._tanh:
-            stds, (nodes, weights) = F.exp(log_stds), np.polynomial.hermite_e.hermegauss(QUADRATURE_NODES)
+            stds = F.exp(log_stds)
+            nodes, weights = np.polynomial.hermite_e.hermegauss(QUADRATURE_NODES)
             for node, weight in zip(nodes.tolist(), (weights / weights.sum()).tolist(), strict=True):
                 distance = F.abs(means + node * stds)
                 entropy = entropy + 2 * weight * (math.log(2) - distance - F.log1p(F.exp(-2 * distance)))
         return entropy
 
     def kl(self, F: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Tensor:
-        (old_means, old_log_stds), (means, log_stds) = old, new
+        old_means, old_log_stds = old
+        means, log_stds = new
         variance_ratio = (F.exp(2 * old_log_stds) + F.square(old_means - means)) * F.exp(-2 * log_stds)
         return log_stds - old_log_stds + 0.5 * variance_ratio - 0.5
 
@@ -140,22 +157,36 @@ class Gsde(Gaussian):
     They are divided by the root of their number, so that the deviation does not grow with the layer.
     """
 
-    def __init__(self, size: int, initial_log_std: float, tanh: bool) -> None:
+    reads_features = True
+    extra_names = ("noise_basis",)
+    _runs_on_numpy = True
+
+    def __init__(self, size: int, initial_log_std: float, tanh: bool, noise_interval: int) -> None:
         super().__init__(size, state_dependent=True, tanh=tanh)
-        self.outputs_per_action, first = 1, mx.init.Constant(initial_log_std)
-        self.log_std = self.params.get("log_std", shape=(size, 0), init=first, allow_deferred_init=True)
+        self.outputs_per_action = 1
+        self.noise_interval = noise_interval
+        initializer = mx.init.Constant(initial_log_std)
+        self.log_std = self.params.get("log_std", shape=(size, 0), init=initializer, allow_deferred_init=True)
 
     def hybrid_forward(self, F: Any, *outputs: Tensor, log_std: Tensor = None) -> Sequence[Tensor]:
-        """From the means and the features. A third result, (B, size, features), is the basis of the noise."""
-        means, features = outputs[0], F.stop_gradient(F.flatten(outputs[1]))
+        """Return the means, the log-stds, and the (B, size, features) basis of the noise."""
+        means, features = outputs
+        features = F.stop_gradient(F.flatten(features))
         features = F.broadcast_mul(features, F.rsqrt(F.sum(F.ones_like(features), axis=1, keepdims=True)))
         stds = F.exp(_bounded(F, log_std))
         variances = F.FullyConnected(F.square(features), F.square(stds), no_bias=True, num_hidden=self.size)
-        return means, 0.5 * F.log(variances + 1e-6), F.broadcast_mul(features.expand_dims(1), stds.expand_dims(0))
+        basis = F.broadcast_mul(features.expand_dims(1), stds.expand_dims(0))
+        return means, 0.5 * F.log(variances + 1e-6), basis
+
+    def held_noise(self, rng: np.random.Generator, *results: np.ndarray) -> np.ndarray:
+        """Return the basis times standard normal weights, in standard deviations."""
+        _, log_stds, basis = results
+        weights = rng.standard_normal(basis.shape, np.float32)
+        return (basis * weights).sum(axis=2) / np.exp(log_stds)
 
 
 def _digamma(F: Any, x: Tensor) -> Tensor:
-    """Within 2e-6 for x >= 1: three steps of the recurrence, and then the asymptotic series. MXNet has none."""
+    """Return digamma, which MXNet lacks, within 2e-6 for x >= 1: three steps of the recurrence, then the series."""
     far = x + 3
     series = F.log(far) - 0.5 / far - (1 - 0.1 / F.square(far)) / (12 * F.square(far))
     return series - 1 / x - 1 / (x + 1) - 1 / (x + 2)
@@ -175,7 +206,7 @@ class Beta(Distribution):
         return [1 + F.Activation(output, "softrelu") for output in outputs]
 
     def sample(self, F: Any, noise: Tensor, *parameters: Tensor) -> Tensor:
-        """X / (X + Y), for two Gamma samples by the rejection method of Marsaglia and Tsang (2000)."""
+        """Return X / (X + Y), for two Gamma samples by the rejection method of Marsaglia and Tsang (2000)."""
         normal, other = F.split(noise.reshape((0, 2 * self.size, -1)), num_outputs=2, axis=2)
         shift = F.broadcast_like(F.concat(*parameters, dim=1).expand_dims(2) - 1 / 3, normal)
         cube = F.maximum((1 + normal * F.rsqrt(9 * shift)) ** 3, 1e-30)
@@ -190,7 +221,7 @@ class Beta(Distribution):
         return kernel - _log_beta(F, alphas, betas) - math.log(2)
 
     def deterministic(self, F: Any, *parameters: Tensor) -> Tensor:
-        """The mean. The mode would jump between the bounds while the distribution is nearly flat."""
+        """Return the mean. The mode would jump between the bounds while the distribution is nearly flat."""
         alphas, betas = parameters
         return alphas / (alphas + betas)
 
@@ -199,7 +230,8 @@ class Beta(Distribution):
 
     def _cross_entropy(self, F: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Tensor:
         both = _digamma(F, old[0] + old[1])
-        first, second = ((ours - 1) * (_digamma(F, theirs) - both) for theirs, ours in zip(old, new, strict=True))
+        first = (new[0] - 1) * (_digamma(F, old[0]) - both)
+        second = (new[1] - 1) * (_digamma(F, old[1]) - both)
         return _log_beta(F, *new) - first - second + math.log(2)
 
     def entropy(self, F: Any, *parameters: Tensor) -> Tensor:
@@ -207,3 +239,18 @@ class Beta(Distribution):
 
     def kl(self, F: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Tensor:
         return self._cross_entropy(F, old, new) - self._cross_entropy(F, old, old)
+
+
+def make_distribution(config: Config, size: int) -> Distribution:
+    """Return the distribution that the settings choose, over `size` real numbers."""
+    tanh = config.action_bounding == "tanh"
+    if config.gsde_interval:
+        return Gsde(size, config.initial_log_std, tanh, config.gsde_interval)
+    if config.distribution == "gaussian":
+        return Gaussian(size, config.initial_log_std, config.state_dependent_std, tanh)
+    if config.distribution == "beta":
+        return Beta(size)
+    made = references.call_by_name(config.distribution, {"config": config}, size)
+    if not isinstance(made, Distribution) or not made.parameter_names:
+        raise InputError("distribution must be a subclass of ppo_mx.distributions.Distribution with parameter_names.")
+    return made

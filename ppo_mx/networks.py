@@ -1,7 +1,7 @@
 """The Gluon ActorCritic blocks. Importing this module imports MXNet.
 
 A block maps a batch of observations to policy outputs, (B, num_outputs), and values, (B,) or (B, 1).
-A dict of further outputs may follow. Pictures arrive as (B, channels, height, width) with values from 0 to 255.
+A dict of further outputs may follow. Images arrive as (B, channels, height, width) with values from 0 to 255.
 """
 
 import math
@@ -17,8 +17,9 @@ __all__ = ["ActorCritic", "ConvActorCritic", "Memory", "MlpActorCritic", "nn"]
 nn = mx.gluon.nn
 """Gluon's layers. MXNet must be imported after ppo_mx, and from here it always is."""
 
-CENTERED_GAIN = 8  # Without its background, a picture is mostly zeros.
+CENTERED_GAIN = 8  # Without its background, an image is mostly zeros.
 BUILT_IN_ACTIVATIONS = ("relu", "tanh", "sigmoid", "softrelu", "softsign")
+ACTIVATION_LAYERS = {"prelu": nn.PReLU, "elu": nn.ELU, "selu": nn.SELU, "gelu": nn.GELU, "swish": nn.Swish}
 Convolution = tuple[int, int, int, int]  # filters, kernel, stride, padding
 
 
@@ -26,9 +27,9 @@ def _orthogonal(gain: float) -> Any:
     return mx.init.Orthogonal(scale=gain, rand_type="normal")
 
 
-def _value_head(bins: int | None = None) -> Any:
-    """The bins' logits begin near 0, as the policy's do."""
-    return nn.Dense(bins or 1, weight_initializer=_orthogonal(0.01 if bins else 1.0))
+def output_layer(width: int, gain: float) -> Any:
+    """Return a dense layer with no activation, whose weights begin orthogonal."""
+    return nn.Dense(width, weight_initializer=_orthogonal(gain))
 
 
 class ActorCritic(mx.gluon.HybridBlock):
@@ -42,11 +43,11 @@ class ActorCritic(mx.gluon.HybridBlock):
         make_value_trunk: Returns the value's trunk, if that is to differ.
     """
 
-    # The memory, gsde_interval and value_bins settings set these.
+    # The agent sets these, for the memory setting, the distribution and the value head.
     _memory: Any = None
     _value_memory: Any = None
     _gives_features = False
-    _gives_bins = False
+    _value_width = 1
 
     def __init__(
         self,
@@ -60,40 +61,59 @@ class ActorCritic(mx.gluon.HybridBlock):
         super().__init__()
         self.input_scale = input_scale
         self.trunk = make_trunk()
-        self.value_trunk = None if shared_trunk else (make_value_trunk or make_trunk)()
-        self.policy_head = nn.Dense(num_outputs, weight_initializer=_orthogonal(0.01))
-        self.value_head = _value_head()
+        self.value_trunk: Any = None
+        if not shared_trunk:
+            self.value_trunk = (make_value_trunk or make_trunk)()
+        self.policy_head = output_layer(num_outputs, gain=0.01)
+        self.value_head = output_layer(1, gain=1.0)
 
-    def _widen_value_head(self, bins: int) -> None:
-        """A head that is so wide already is a factory's own, and stays."""
-        narrow, self._gives_bins = self.value_head, True
-        if narrow.weight.shape[0] != bins:
-            self.value_head = _value_head(bins)
-            for new, old in zip(self.value_head.params.values(), narrow.params.values(), strict=False):
-                new.lr_mult, new.wd_mult, new.grad_req = old.lr_mult, old.wd_mult, old.grad_req
+    def _widen_value_head(self, width: int, gain: float) -> None:
+        """Give the value head `width` outputs. A head that is so wide already is a factory's own, and stays."""
+        self._value_width = width
+        narrow = self.value_head
+        if narrow.weight.shape[0] == width:
+            return
+        self.value_head = output_layer(width, gain)
+        for new, old in zip(self.value_head.params.values(), narrow.params.values(), strict=False):
+            new.lr_mult = old.lr_mult
+            new.wd_mult = old.wd_mult
+            new.grad_req = old.grad_req
 
     def trunk_features(self, F: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
-        """What the two heads read of `observations`: each is (B, features). `F` is that of `hybrid_forward`."""
+        """Return what the two heads read of `observations`: each is (B, features). `F` is that of `hybrid_forward`."""
         if not isinstance(observations, Parts):
             observations = F.cast(observations, "float32")  # Arithmetic on uint8 would stay uint8.
-            observations = observations if self.input_scale == 1 else observations * self.input_scale
+            if self.input_scale != 1:
+                observations = observations * self.input_scale
 
-        def through(trunk: Any, memory: Any) -> Tensor:
-            return trunk(observations) if memory is None else memory(trunk(observations))
+        features = self.trunk(observations)
+        if self._memory is not None:
+            features = self._memory(features)
+        if self.value_trunk is None:
+            return features, features
 
-        features = through(self.trunk, self._memory)
-        return features, features if self.value_trunk is None else through(self.value_trunk, self._value_memory)
+        value_features = self.value_trunk(observations)
+        if self._value_memory is not None:
+            value_features = self._value_memory(value_features)
+        return features, value_features
 
     def hybrid_forward(self, F: Any, observations: Tensor) -> tuple[Any, ...]:
         features, value_features = self.trunk_features(F, observations)
-        outputs, values = self.policy_head(features), self.value_head(value_features)
-        heads = outputs, values if self._gives_bins else values.reshape((-1,))
-        return (*heads, {"features": features}) if self._gives_features else heads
+        outputs = self.policy_head(features)
+        values = self.value_head(value_features)
+        if self._value_width == 1:
+            values = values.reshape((-1,))
+        if self._gives_features:
+            return outputs, values, {"features": features}
+        return outputs, values
 
 
 def _activation_layer(name: str) -> Any:
-    layers = {"prelu": nn.PReLU, "elu": nn.ELU, "selu": nn.SELU, "gelu": nn.GELU, "swish": nn.Swish}
-    return nn.LeakyReLU(0.01) if name == "leaky_relu" else layers[name]() if name in layers else nn.Activation(name)
+    if name == "leaky_relu":
+        return nn.LeakyReLU(0.01)
+    if name in ACTIVATION_LAYERS:
+        return ACTIVATION_LAYERS[name]()
+    return nn.Activation(name)
 
 
 class _Residual(mx.gluon.HybridBlock):
@@ -101,7 +121,7 @@ class _Residual(mx.gluon.HybridBlock):
 
     def __init__(self, filters: int, activation: str) -> None:
         super().__init__()
-        self.branch = _trunk([(filters, 3, 1, 1)], (), activation, False)
+        self.branch = build_trunk([(filters, 3, 1, 1)], (), activation, False)
         self.branch.add(nn.Conv2D(filters, 3, 1, 1, weight_initializer=_orthogonal(0.5)))
         self.activation = _activation_layer(activation)
 
@@ -109,43 +129,51 @@ class _Residual(mx.gluon.HybridBlock):
         return self.activation(maps + self.branch(maps))
 
 
-def _trunk(
+def build_trunk(
     convolutions: Sequence[Convolution],
     hidden_sizes: Sequence[int],
     activation: str,
     layer_norm: bool,
     residual_blocks: int = 0,
 ) -> Any:
+    """Return convolutions, residual blocks and dense layers, in that order."""
     trunk = nn.HybridSequential()
 
-    def add(kind: Any, *sizes: int, normalized: bool = False) -> None:
+    def add(layer_class: Any, *sizes: int, normalized: bool = False) -> None:
+        initializer = _orthogonal(math.sqrt(2))
         # Weights are named by their layer's position, and saved runs have these activations inside the layer.
-        is_inside = activation in BUILT_IN_ACTIVATIONS and not normalized
-        trunk.add(
-            kind(*sizes, activation=activation if is_inside else None, weight_initializer=_orthogonal(math.sqrt(2)))
-        )
-        trunk.add(*([nn.LayerNorm()] if normalized else []), *([] if is_inside else [_activation_layer(activation)]))
+        if activation in BUILT_IN_ACTIVATIONS and not normalized:
+            trunk.add(layer_class(*sizes, activation=activation, weight_initializer=initializer))
+            return
+        trunk.add(layer_class(*sizes, weight_initializer=initializer))
+        if normalized:
+            trunk.add(nn.LayerNorm())
+        trunk.add(_activation_layer(activation))
 
     for convolution in convolutions:
         add(nn.Conv2D, *convolution)
-    for _ in range(residual_blocks if convolutions else 0):
-        trunk.add(_Residual(convolutions[-1][0], activation))
+    if convolutions:
+        last_filters = convolutions[-1][0]
+        for _ in range(residual_blocks):
+            trunk.add(_Residual(last_filters, activation))
     for size in hidden_sizes:
         add(nn.Dense, size, normalized=layer_norm)
     return trunk
 
 
-def _centered(F: Any, pictures: Tensor) -> Tensor:
-    pixels = F.cast(pictures, "float32")
+def _centered(F: Any, images: Tensor) -> Tensor:
+    """Subtract each image's own mean."""
+    pixels = F.cast(images, "float32")
     return F.broadcast_sub(pixels, F.mean(pixels, axis=(1, 2, 3), keepdims=True))
 
 
-class _PartsTrunk(mx.gluon.HybridBlock):
+class PartsTrunk(mx.gluon.HybridBlock):
     """Each part is scaled and goes through its own convolutions, if it has any. Dense layers read them all."""
 
     def __init__(self, convolutions: Sequence[Any], scales: Sequence[float], center: bool, dense: Any) -> None:
         super().__init__()
-        self._scales, self._center = scales, center
+        self._scales = scales
+        self._center = center
         self.convolutions = nn.HybridSequential()
         self.convolutions.add(*convolutions)
         self.dense = dense
@@ -154,13 +182,16 @@ class _PartsTrunk(mx.gluon.HybridBlock):
         features = []
         for part, scale, convolutions in zip(parts, self._scales, self.convolutions, strict=True):
             if self._center and len(convolutions):
-                part, scale = _centered(F, part), scale * CENTERED_GAIN
-            features.append(F.flatten(convolutions(part if scale == 1 else part * scale)))
+                part = _centered(F, part)
+                scale = scale * CENTERED_GAIN
+            if scale != 1:
+                part = part * scale
+            features.append(F.flatten(convolutions(part)))
         return self.dense(F.concat(*features, dim=1))
 
 
 class ConvActorCritic(ActorCritic):
-    """A network for (B, channels, height, width) pictures from 0 to 255. By default that of Mnih et al. 2015.
+    """A network for (B, channels, height, width) images from 0 to 255. By default that of Mnih et al. 2015.
 
     Args:
         num_outputs: The width of the policy head, as a `network_factory` is told it.
@@ -168,7 +199,7 @@ class ConvActorCritic(ActorCritic):
         kernels: Each convolution's kernel width.
         strides: Each convolution's stride.
         padding: Pixels of padding in each convolution.
-        center: Subtract each picture's mean. Otherwise a bright background can push a first-layer filter
+        center: Subtract each image's mean. Otherwise a bright background can push a first-layer filter
             below zero at every position at once, and such a filter never learns again.
         hidden_sizes: The dense layers' widths.
         activation: A value of the `activation` setting.
@@ -196,19 +227,26 @@ class ConvActorCritic(ActorCritic):
         layer_norm: bool = False,
         residual_blocks: int = 0,
     ) -> None:
+        if center:
+            input_scale = input_scale * CENTERED_GAIN
         convolutions = [(*sizes, padding) for sizes in zip(filters, kernels, strides, strict=True)]
-        value_sizes = hidden_sizes if value_hidden_sizes is None else value_hidden_sizes
+        value_sizes = hidden_sizes
+        if value_hidden_sizes is not None:
+            value_sizes = value_hidden_sizes
+            shared_trunk = False
         super().__init__(
             num_outputs,
-            lambda: _trunk(convolutions, hidden_sizes, activation, layer_norm, residual_blocks),
-            make_value_trunk=lambda: _trunk(convolutions, value_sizes, activation, layer_norm, residual_blocks),
-            shared_trunk=shared_trunk and value_hidden_sizes is None,
-            input_scale=input_scale * CENTERED_GAIN if center else input_scale,
+            lambda: build_trunk(convolutions, hidden_sizes, activation, layer_norm, residual_blocks),
+            make_value_trunk=lambda: build_trunk(convolutions, value_sizes, activation, layer_norm, residual_blocks),
+            shared_trunk=shared_trunk,
+            input_scale=input_scale,
         )
         self.center = center
 
     def trunk_features(self, F: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
-        return super().trunk_features(F, _centered(F, observations) if self.center else observations)
+        if self.center:
+            observations = _centered(F, observations)
+        return super().trunk_features(F, observations)
 
 
 class MlpActorCritic(ActorCritic):
@@ -235,11 +273,14 @@ class MlpActorCritic(ActorCritic):
         value_hidden_sizes: Sequence[int] | None = None,
         layer_norm: bool = False,
     ) -> None:
-        value_sizes = hidden_sizes if value_hidden_sizes is None else value_hidden_sizes
+        value_sizes = hidden_sizes
+        if value_hidden_sizes is not None:
+            value_sizes = value_hidden_sizes
+            shared_trunk = False
         super().__init__(
             num_outputs,
-            lambda: _trunk([], hidden_sizes, activation, layer_norm),
-            make_value_trunk=lambda: _trunk([], value_sizes, activation, layer_norm),
-            shared_trunk=shared_trunk and value_hidden_sizes is None,
+            lambda: build_trunk([], hidden_sizes, activation, layer_norm),
+            make_value_trunk=lambda: build_trunk([], value_sizes, activation, layer_norm),
+            shared_trunk=shared_trunk,
             input_scale=input_scale,
         )

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import Space
 
-from ppo_mx.arrays import GLOBAL_STATE, MASKS, OBSERVATIONS, STATES, Arrays, grouped, row_count
+from ppo_mx.arrays import GLOBAL_STATE, MASKS, OBSERVATIONS, STATES, Arrays, Prediction, grouped, row_count
 from ppo_mx.config import Config
 from ppo_mx.envs.masks import encode_mask
 from ppo_mx.envs.observations import ObservationError
 from ppo_mx.errors import InputError
-from ppo_mx.fields import Prediction
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # It imports MXNet.
     from ppo_mx.algorithm.agent import Agent
 
 
@@ -40,7 +39,9 @@ class Policy:
     @cached_property
     def config(self) -> Config:
         """Its settings. If the run has a config class of its own, the first use of this imports it."""
-        return self._read_config() if self._read_config else self._agent.config
+        if self._read_config is None:
+            return self._agent.config
+        return self._read_config()
 
     def act(self, observations: Any, deterministic: bool = False, *, masks: Any = None) -> np.ndarray:
         """Choose B actions, which the env accepts as they are. Epsilon plays no part.
@@ -54,7 +55,8 @@ class Policy:
             raise InputError(
                 "This policy has memory. Call `actions, states = policy.act_with_memory(observations, states)`."
             )
-        return self.act_with_memory(observations, deterministic=deterministic, masks=masks)[0]
+        actions, _ = self.act_with_memory(observations, deterministic=deterministic, masks=masks)
+        return actions
 
     def act_with_memory(
         self,
@@ -111,42 +113,55 @@ class Policy:
             global_state: (..., G), as a rollout holds it. Without it, a central critic gives no `values`.
             from_rollout: Which of the two `observations` are. It is needed only where both have the same shape.
         """
-        agent, codec = self._agent, self._agent.spaces.observations
-        is_encoded = codec.leading_axes(observations) is not None
-        if from_rollout is None and is_encoded and codec.is_ambiguous:
-            raise InputError("These observations could be the env's or a rollout's. Pass from_rollout=False or True.")
-        if from_rollout is False or not (from_rollout or is_encoded):
+        agent = self._agent
+        codec = agent.spaces.observations
+        if from_rollout is None:
+            from_rollout = codec.leading_axes(observations) is not None
+            if from_rollout and codec.is_ambiguous:
+                raise InputError(
+                    "These observations could be the env's or a rollout's. Pass from_rollout=False or True."
+                )
+        if not from_rollout:
             observations = grouped(self._inputs(observations, states), OBSERVATIONS)
         prediction = agent.predict(observations, states, global_state, value_scale=agent.reward_scale)
         if masks is not None:
             outputs = prediction.outputs.reshape(-1, agent.distribution.width)
-            rows = masks.reshape(len(outputs), -1) if isinstance(masks, np.ndarray) else masks
-            agent.distribution.apply_masks(outputs, self._encode_masks(rows, len(outputs)))
+            if isinstance(masks, np.ndarray):
+                masks = masks.reshape(len(outputs), -1)
+            agent.distribution.apply_masks(outputs, self._encode_masks(masks, len(outputs)))
         return prediction
 
     def _inputs(self, observations: Any, states: Any, starts: Any = None) -> Arrays:
+        """Check a batch of the env's observations, and return it as the agent's inputs."""
         advice = "A policy takes a batch, so give it one observation as [observation]"
         if operator.length_hint(observations, 1) == 0:
             raise InputError("The batch of observations is empty.")
         try:
             inputs = self._agent.spaces.observations.encode_batch(observations)
-        except (ObservationError, TypeError, LookupError) as fault:
-            raise InputError(
-                f"{advice}. Read as a batch, {fault if isinstance(fault, ObservationError) else 'this does not fit'}."
-            ) from None
+        except ObservationError as error:
+            raise InputError(f"{advice}. Read as a batch, {error}.") from None
+        except (TypeError, LookupError):
+            raise InputError(f"{advice}. Read as a batch, this does not fit.") from None
         if self._agent.spaces.find_error(inputs):
             raise InputError("An observation is NaN or infinite.")
         if self._agent.config.central_critic:  # Acting does not read it.
             inputs[GLOBAL_STATE] = self._agent.blank_inputs(row_count(inputs))[GLOBAL_STATE]
         if self.has_memory:
-            shape = (row_count(inputs), *self._agent.model.input_shapes[STATES])
-            states = np.zeros(shape, np.float32) if states is None else np.array(states, np.float32)
-            if states.shape != shape or (starts is not None and np.shape(starts) != shape[:1]):
-                raise InputError(f"For this batch, states must have the shape {shape} and starts {shape[:1]}.")
-            inputs[STATES] = (
-                states if starts is None else np.where(np.array(starts, bool)[:, None], np.float32(0), states)
-            )
+            inputs[STATES] = self._read_states(states, starts, row_count(inputs))
         return inputs
+
+    def _read_states(self, states: Any, starts: Any, count: int) -> np.ndarray:
+        """Return a copy of the memory's states, blank where an episode starts."""
+        shape = (count, *self._agent.model.input_shapes[STATES])
+        if states is None:
+            states = np.zeros(shape)
+        if starts is None:
+            starts = np.zeros(count, bool)
+        if np.shape(states) != shape or np.shape(starts) != (count,):
+            raise InputError(f"For this batch, states must have the shape {shape} and starts {(count,)}.")
+        copied = np.array(states, np.float32)
+        copied[np.asarray(starts, bool)] = 0
+        return copied
 
     def _encode_masks(self, masks: Any, count: int) -> np.ndarray:
         codec = self._agent.spaces.actions

@@ -1,63 +1,121 @@
-"""The auxiliary phase of Phasic Policy Gradient (Cobbe et al. 2020, arXiv:2009.04416), on the network's own value."""
+"""The auxiliary phase of Phasic Policy Gradient (Cobbe et al. 2020, arXiv:2009.04416), on the network's own value.
 
-from itertools import accumulate
+It uses only the members of `Learner` that an update function may use.
+"""
+
+from typing import Any
 
 import numpy as np
 
 from ppo_mx.algorithm.learner import Learner
-from ppo_mx.algorithm.loss import auxiliary_loss
+from ppo_mx.algorithm.loss import value_head
 from ppo_mx.algorithm.minibatches import sequence_length
-from ppo_mx.arrays import GLOBAL_STATE, MASKS, OBSERVATIONS, SEQUENCE_POSITIONS, SEQUENCE_STARTS, STATES
-from ppo_mx.fields import Batch
-from ppo_mx.parallel.ranks import Ranks
+from ppo_mx.arrays import (
+    GLOBAL_STATE,
+    MASKS,
+    OBSERVATIONS,
+    SEQUENCE_POSITIONS,
+    SEQUENCE_STARTS,
+    STATES,
+    Batch,
+    LossData,
+    Tensor,
+)
+from ppo_mx.config import Config
 
-INPUTS = (OBSERVATIONS, MASKS, STATES, GLOBAL_STATE, SEQUENCE_STARTS, SEQUENCE_POSITIONS)
+KEPT_FIELDS = (OBSERVATIONS, MASKS, STATES, GLOBAL_STATE, SEQUENCE_STARTS, SEQUENCE_POSITIONS, "value_targets")
 Rollouts = list[list[Batch]]
-"""For each rollout, the shares of the workers that collected it."""
+"""For each rollout, the shards of the workers that collected it."""
+
+
+def auxiliary_samples(batch: Batch) -> Batch:
+    """Return what a buffer must keep of a batch to train on it later: the network's inputs, and the value targets.
+
+    The inputs are the observations, and any masks, memory and global state.
+
+    Args:
+        batch: An iteration's samples.
+    """
+    return Batch({name: batch[name] for name in KEPT_FIELDS if name in batch})
+
+
+def with_current_outputs(learner: Learner, samples: Batch) -> Batch:
+    """Return the samples with the present policy as `old_outputs`, so that a loss's `data.kl` is the drift from it.
+
+    Args:
+        learner: The network in training.
+        samples: They need `observations`, and with memory `states`.
+    """
+    return samples | {"old_outputs": learner.predict(samples.observations, samples.get(STATES)).outputs}
+
+
+def auxiliary_loss(F: Any, data: LossData, config: Config) -> dict[str, Tensor]:
+    """Return the value's error without a clip, plus a KL that holds the policy where it was when the phase began."""
+    error = value_head(config).error(F, data)
+    loss = data.value_weight * error + config.clone_weight * data.kl
+    return {"loss": loss, "auxiliary_value_loss": error, "auxiliary_kl": data.kl}
 
 
 class AuxiliaryPhase:
+    """Keeps `auxiliary_interval` rollouts, and then trains the value on all of them. Without the setting it is idle."""
+
     def __init__(self) -> None:
         self.rollouts: Rollouts = []
-        """Replaced and never changed, since a checkpoint in waiting shares it."""
+        """The buffer. It is replaced and never changed, since a snapshot shares it."""
 
-    def keep(self, batch: Batch, reward_scale: float) -> None:
-        """The scale moves before the phase comes, so the targets wait without it."""
-        inputs = {name: batch[name] for name in INPUTS if name in batch}
-        self.rollouts = [*self.rollouts, [Batch(inputs, value_targets=batch.value_targets * reward_scale)]]
+    def store(self, learner: Learner, batch: Batch) -> None:
+        """Store a rollout for the next phase. Targets are stored unscaled, since the reward scale changes."""
+        if learner.config.auxiliary_interval:
+            samples = auxiliary_samples(batch)
+            samples.value_targets = samples.value_targets * learner.reward_scale
+            self.rollouts = [*self.rollouts, [samples]]
 
-    def run_if_due(self, learner: Learner, reward_scale: float) -> None:
-        """An epoch deals the samples into lots of a rollout's size. One batch of all would triple their memory."""
-        config, count = learner.config, len(self.rollouts)
-        if count < config.auxiliary_interval:
+    def run_if_due(self, learner: Learner) -> None:
+        """Run the phase and empty the buffer, if that is full."""
+        config = learner.config
+        chunk_count = len(self.rollouts)
+        if not config.auxiliary_interval or chunk_count < config.auxiliary_interval:
             return
-        shares = [
-            share
-            | {"old_outputs": learner.predict(share.observations, share.get(STATES)).outputs}
-            | {"value_targets": share.value_targets / reward_scale}
-            for rollout in self.rollouts
-            for share in rollout
-        ]
+        shards = []
+        for rollout in self.rollouts:
+            for stored in rollout:
+                shard = with_current_outputs(learner, stored)
+                shard.value_targets = shard.value_targets / learner.reward_scale
+                shards.append(shard)
         self.rollouts = []
+
+        # An epoch goes through chunks of a rollout's size, since one batch of all would triple the samples' memory.
         for _ in range(config.auxiliary_epochs):
-            orders = [_shuffled_sequences(share, learner) for share in shares]
-            firsts = accumulate((order.max() + 1 for order in orders), initial=0)  # Dealt like cards, so evenly.
-            lots = [(first + order) % count for order, first in zip(orders, firsts, strict=False)]
-            for lot in range(count):
-                picked = [share.take(dealt == lot) for share, dealt in zip(shares, lots, strict=True)]
-                learner.fit(auxiliary_loss, Batch.join(picked), 1)
+            chunks_of_rows = _deal_into_chunks(shards, chunk_count, learner)
+            for chunk in range(chunk_count):
+                picked = [shard.take(chunks == chunk) for shard, chunks in zip(shards, chunks_of_rows, strict=True)]
+                learner.fit(auxiliary_loss, Batch.join(picked), epochs=1)
 
-    def restore(self, rollouts: Rollouts, ranks: Ranks) -> None:
-        self.rollouts = [shares[ranks.index :: ranks.count] for shares in rollouts]
+    @staticmethod
+    def merge(buffers: list[Rollouts]) -> Rollouts:
+        """Join the ranks' buffers, rollout by rollout."""
+        merged: Rollouts = [[] for _ in buffers[0]]
+        for buffer in buffers:
+            for all_shards, shards in zip(merged, buffer, strict=True):
+                all_shards.extend(shards)
+        return merged
+
+    def restore(self, rollouts: Rollouts, rank: int, workers: int) -> None:
+        """Take this rank's shards of a merged buffer."""
+        self.rollouts = [shards[rank::workers] for shards in rollouts]
 
 
-def _shuffled_sequences(share: Batch, learner: Learner) -> np.ndarray:
-    """For each row, the place of its sequence in a random order. Without memory a row is a sequence."""
-    length = sequence_length(learner.config, SEQUENCE_POSITIONS in share)
-    sequences = share[SEQUENCE_POSITIONS] // length if length else np.arange(len(share.value_targets))
-    distinct, places = np.unique(sequences, return_inverse=True)
-    return learner.rng.permutation(len(distinct))[places]
-
-
-def merged_rollouts(of_each_rank: list[Rollouts]) -> Rollouts:
-    return [[share for shares in rollout for share in shares] for rollout in zip(*of_each_rank, strict=True)]
+def _deal_into_chunks(shards: list[Batch], chunk_count: int, learner: Learner) -> list[np.ndarray]:
+    """Return the chunk of each row of each shard. Sequences are shuffled and dealt like cards, so evenly."""
+    chunks_of_rows = []
+    dealt = 0
+    for shard in shards:
+        if SEQUENCE_POSITIONS in shard:
+            sequences = shard[SEQUENCE_POSITIONS] // sequence_length(learner.config)
+        else:
+            sequences = np.arange(len(shard.value_targets))
+        distinct, sequence_of_row = np.unique(sequences, return_inverse=True)
+        order = learner.rng.permutation(len(distinct))
+        chunks_of_rows.append((dealt + order[sequence_of_row]) % chunk_count)
+        dealt += len(distinct)
+    return chunks_of_rows

@@ -1,35 +1,29 @@
-"""Playing the envs to fill a rollout."""
+"""Acting in the envs to fill a rollout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from ppo_mx import seeds
-from ppo_mx.algorithm.actors import ALL, Actors, EnvError
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.transitions import Episode, Transitions
-from ppo_mx.arrays import STATES, Arrays, frozen, row_count, stack, take
+from ppo_mx.algorithm.metrics import Episode
+from ppo_mx.algorithm.rollout import Rollout, finish, store, store_results
+from ppo_mx.arrays import STATES, Arrays, all_finite, row_count, take
 from ppo_mx.config import Config
-from ppo_mx.envs.interface import EnvPlan, Envs
+from ppo_mx.envs.interface import EnvPlan, Envs, Steps
 from ppo_mx.envs.open import prefers_vector_env
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.parallel.ranks import ALONE, Ranks, split_evenly
 from ppo_mx.runtime.interface import Runtime
 
+ALL = slice(None)
 
-def plan_envs(
-    config: Config, ranks: Ranks = ALONE, threads: int = 1, spaces: Spaces | None = None, is_new_run: bool = True
-) -> EnvPlan:
-    if config._env_count < ranks.count:
-        raise InputError(f"{ranks.count} workers cannot share {config._env_count} envs. Raise num_envs or paths.")
-    max_steps = config.max_path_length if config.paths else None
-    indices, prefers_vector = ranks.share(config._env_count), prefers_vector_env(config)
-    return EnvPlan(
-        indices, config.seed, seeds.Stream.TRAINING, max_steps, threads, spaces, (), prefers_vector, is_new_run
-    )
+
+class EnvError(RunError):
+    """An env gave what no policy can learn from. The message is a sentence without its end."""
 
 
 class Collector:
@@ -41,111 +35,189 @@ class Collector:
     def __init__(
         self, agent: Agent, envs: Envs, runtime: Runtime, is_stopping: Callable[[], bool] = lambda: False
     ) -> None:
-        config = agent.config
-        self.envs, self._agent, self._runtime, self._is_stopping = envs, agent, runtime, is_stopping
-        self._horizon, self._quotas = config.horizon, np.full(len(envs.indices), np.inf)
-        if config.paths:
-            quotas = split_evenly(config.paths, config._env_count)
-            self._quotas[:] = [len(quotas[index]) for index in envs.indices]
-            self._horizon = int(self._quotas.max()) * config.max_path_length
+        self.envs = envs
+        self._agent = agent
+        self._config = agent.config
+        self._runtime = runtime
+        self._is_stopping = is_stopping
         self._actors = Actors(agent, envs)
         self.inputs = self._actors.inputs
         self.running_returns = np.zeros(row_count(self.inputs))
-        self._times = np.zeros(row_count(self.inputs), int)
+        """Each row's discounted return so far, for the reward scale."""
+        self.episodes: list[Episode] = []
+        """Those that ended in the last rollout."""
         self.inference_seconds = 0.0
-        """In the last rollout."""
+        """The time that the last rollout spent choosing actions."""
+        self._times = np.zeros(row_count(self.inputs), int)
+        self._noise_seed: int | None = None
+
+        self._horizon = self._config.horizon
+        self._quotas: list[int] = []
+        if self._config.paths:
+            quotas = split_evenly(self._config.paths, self._config._env_count)
+            self._quotas = [len(quotas[index]) for index in envs.indices]
+            self._horizon = max(self._quotas) * self._config.max_path_length
 
     def start(self) -> None:
         self._actors.see(self.envs.reset())
 
-    def collect(self, rng: np.random.Generator, epsilon: float, first_step: int) -> Transitions:
-        config, actors, shape = self._agent.config, self._actors, (self._horizon, len(self._times))
-        rewards, terminated, ended, valid = np.zeros(shape), *(np.zeros(shape, bool) for _ in range(3))
-        stored = {name: np.zeros((shape[0], *array.shape), array.dtype) for name, array in self.inputs.items()}
-        infos = {key: np.full(shape, None) for key in config.step_info_keys}
-        greedy, self.inference_seconds = config.epsilon_rule == "greedy", 0.0
-        choices: list[Arrays] = []
-        successors: dict[tuple[int, int], Arrays] = {}
-        episodes: list[Episode] = []
-        remaining, active, noise_seed = self._quotas.copy(), list(range(len(self._quotas))), None
+    def collect(self, rng: np.random.Generator, epsilon: float, first_step: int) -> Rollout:
+        """Act and step the envs until the rollout is full. `first_step` only serves error messages."""
+        rollout = Rollout(self._horizon, self.inputs, self._config.step_info_keys)
+        self.episodes = []
+        self.inference_seconds = 0.0
+        active = list(range(len(self.envs.indices)))
         rows: Any = ALL
-        numbers = np.arange(shape[1])  # of the active rows
-
+        length = 0
         try:
-            actors.check(self.inputs)
+            self._actors.check(self.inputs)
             for time in range(self._horizon):
-                if config.gsde_interval and time % config.gsde_interval == 0:
-                    noise_seed = int(rng.integers(2**63))
-                for name, array in self.inputs.items():
-                    stored[name][time] = array
-                if self._is_stopping():
-                    raise KeyboardInterrupt
-                began = perf_counter()
-                choice = self._agent.act(self.inputs, rng, epsilon, greedy, noise_seed, self._runtime)
-                self.inference_seconds += perf_counter() - began
-                choices.append(choice)
-                states = choice.pop(STATES)[rows] if STATES in choice else None
-                steps = actors.step(choice.pop("squashed")[rows], states, active, rows)
+                store(rollout, time, self.inputs)
+                choice = self._act(time, rng, epsilon)
+                env_actions = choice.pop("squashed")[rows]
+                next_states = None
+                if self._agent.has_memory:
+                    next_states = choice.pop(STATES)[rows]
+                store(rollout, time, choice)
+                length += 1
 
-                rewards[time, rows], terminated[time, rows] = steps.rewards, steps.terminated
-                valid[time, rows] = True if steps.valid is None else steps.valid
-                for row, info in zip(numbers, steps.infos, strict=False) if infos else ():
-                    for key, value in info.items():
-                        infos[key][time, row] = value
-                for row, last in steps.last_observations.items():
-                    successors[time, int(numbers[row])], ended[time, numbers[row]] = last, True
-                for ending in steps.episodes:
-                    episodes.append(
-                        Episode(time, self.envs.indices[ending.env], ending.score, ending.length, ending.info)
-                    )
-                    remaining[ending.env] -= 1
-                if steps.episodes and config.paths:
-                    active = np.flatnonzero(remaining).tolist()
-                    numbers = np.arange(shape[1])[rows := actors.rows_of(active)]
+                steps = self._actors.step(env_actions, next_states, active, rows)
+                store_results(rollout, time, rows, steps)
+                for result in steps.episodes:
+                    env = self.envs.indices[result.env]
+                    self.episodes.append(Episode(time, env, result.score, result.length, result.info))
+
+                if self._quotas and steps.episodes:
+                    active = self._envs_below_quota()
                     if not active:
                         break
-        except EnvError as fault:
-            raise RunError(
-                f"{fault} at step {first_step + len(choices) * config._env_count * self.envs.spaces.rows_per_env}."
-            ) from None
+                    rows = self._actors.rows_of(active)
+        except EnvError as error:
+            step = first_step + length * self._config._env_count * self.envs.spaces.rows_per_env
+            raise RunError(f"{error} at step {step}.") from None
+        self._times = finish(rollout, length, self.inputs, self._times)
+        return rollout
 
-        final = {name: array.copy() for name, array in self.inputs.items()}
-        successors = {(time, row): take(final, row) for row in numbers.tolist() if valid[time, row]} | successors
-        tables = {"rewards": rewards * valid, "terminated": terminated & valid, "ended": (ended | terminated) & valid}
-        played = slice(len(choices))
-        filled: dict[str, Any] = stack(choices) | take(tables | {"valid": valid}, played)
-        filled["times"] = self._count_times(valid[played], ended[played])
-        inputs, infos = take(frozen(stored), played), take(infos, played)
-        return Transitions(inputs, **filled, successors=successors, episodes=episodes, infos=infos)
+    def _act(self, time: int, rng: np.random.Generator, epsilon: float) -> Arrays:
+        """Choose an action for every row."""
+        if self._is_stopping():
+            raise KeyboardInterrupt
+        noise_interval = self._agent.distribution.noise_interval
+        if noise_interval and time % noise_interval == 0:
+            self._noise_seed = int(rng.integers(2**63))
+        greedy = self._config.epsilon_rule == "greedy"
+        began = perf_counter()
+        choice = self._agent.act(self.inputs, rng, epsilon, greedy, self._noise_seed, self._runtime)
+        self.inference_seconds += perf_counter() - began
+        return choice
 
-    def _count_times(self, valid: np.ndarray, ended: np.ndarray) -> np.ndarray:
-        """(T, N): the steps that each row had taken in its episode."""
-        taken = self._times + np.cumsum(valid, axis=0)
-        after = taken - np.maximum.accumulate(taken * ended, axis=0)
-        times, self._times = np.vstack([self._times, after[:-1]]), after[-1]
-        return times
+    def _envs_below_quota(self) -> list[int]:
+        """Return the positions of the envs that owe this rollout more episodes."""
+        positions = [episode.env - self.envs.indices.start for episode in self.episodes]
+        played = np.bincount(positions, minlength=len(self._quotas))
+        return np.flatnonzero(played < self._quotas).tolist()
 
     def state(self) -> list[dict[str, Any]]:
-        """One for each of this rank's envs."""
+        """Return a state for each of this rank's envs."""
         states = self.envs.state()
-        kept = {"running_return": self.running_returns} | {
-            name: self.inputs[name] for name in self.inputs.keys() & {STATES}
-        }
-        for name, array in kept.items():
-            for state, rows in zip(states, array.reshape(len(states), -1, *array.shape[1:]).copy(), strict=True):
-                state[name] = rows
+        size = self.envs.spaces.rows_per_env
+        for position, state in enumerate(states):
+            rows = slice(position * size, (position + 1) * size)
+            state["running_return"] = self.running_returns[rows].copy()
+            if self._agent.has_memory:
+                state[STATES] = self.inputs[STATES][rows].copy()
         return states
 
     def restore(self, all_states: list[dict[str, Any]]) -> list[str]:
-        """From the states of all ranks' envs. Return why any episodes began afresh."""
-        if len(all_states) != self._agent.config._env_count:
+        """Go on from the states of all ranks' envs. Return the reasons why any had to begin a fresh episode."""
+        if len(all_states) != self._config._env_count:
             raise InputError(f"num_envs cannot change on resume: the checkpoint has {len(all_states)} envs.")
         states = [all_states[index] for index in self.envs.indices]
-        observations, self._times[:], reasons = self.envs.restore(states)
-        self._actors.see(observations)
+        restored = self.envs.restore(states)
+        self._actors.see(restored.observations)
+        self._times[:] = restored.times
         for position, state in enumerate(states):
-            if not reasons[position]:
-                rows = self._actors.rows_of([position])
-                self.running_returns[rows] = state["running_return"]
-                self._actors.see({name: state[name] for name in self.inputs.keys() & {STATES}}, rows)
-        return [reason for reason in reasons if reason]
+            if restored.reasons[position]:
+                continue
+            rows = self._actors.rows_of([position])
+            self.running_returns[rows] = state["running_return"]
+            if self._agent.has_memory:
+                self.inputs[STATES][rows] = state[STATES]
+        return [reason for reason in restored.reasons if reason]
+
+
+class Actors:
+    """What each row of a set of envs sees and remembers, from one step to the next. Evaluation uses it too.
+
+    A row is an env, or one of its agents.
+    """
+
+    def __init__(self, agent: Agent, envs: Envs) -> None:
+        self.envs = envs
+        self._rows_per_env = envs.spaces.rows_per_env
+        self._rows = np.arange(len(envs.indices) * self._rows_per_env)
+        self.inputs = agent.blank_inputs(len(self._rows))
+        """What each row's next action will be chosen from."""
+
+    def rows_of(self, positions: Sequence[int]) -> Any:
+        """Return an index that picks the rows of the envs at these positions."""
+        if len(positions) == len(self.envs.indices):
+            return ALL
+        return self._rows.reshape(-1, self._rows_per_env)[positions].ravel()
+
+    def see(self, observations: Arrays, rows: Any = ALL) -> None:
+        """Make these observations the inputs of those rows."""
+        for name, array in observations.items():
+            self.inputs[name][rows] = array
+
+    def check(self, observations: Arrays, rows: Any = ALL) -> None:
+        """Raise an EnvError if the observations of those rows cannot be acted on."""
+        error = self.envs.spaces.find_error(observations)
+        if error:
+            index, description = error
+            raise self._error(self._rows[rows][index], description)
+
+    def _error(self, row: int, description: str) -> EnvError:
+        return EnvError(f"Env {self.envs.indices[row // self._rows_per_env]} gave {description}")
+
+    def step(self, samples: np.ndarray, states: np.ndarray | None, active: Sequence[int], rows: Any) -> Steps:
+        """Step the `active` envs. `samples` and the memory's next `states` are those of their `rows`."""
+        steps = self.envs.step(samples, active)
+        if not all_finite(steps.rewards):
+            index = np.isfinite(steps.rewards).argmin()
+            raise self._error(self._rows[rows][index], "a NaN or infinite reward")
+        self.check(steps.observations, rows)
+        for index, last in steps.last_observations.items():
+            self.check(take(last, np.newaxis), self._rows[rows][index : index + 1])
+        self.see(steps.observations, rows)
+
+        if states is not None:
+            # An ended episode bootstraps from its last state, and the next one begins with a blank memory.
+            for index, last in steps.last_observations.items():
+                last[STATES] = states[index].copy()
+                states[index] = 0
+            if steps.valid is not None:
+                states = states * steps.valid[:, None]
+            self.inputs[STATES][rows] = states
+        return steps
+
+
+def plan_envs(
+    config: Config, ranks: Ranks = ALONE, threads: int = 1, spaces: Spaces | None = None, is_new_run: bool = True
+) -> EnvPlan:
+    """Return the plan for this rank's training envs."""
+    if config._env_count < ranks.count:
+        raise InputError(f"{ranks.count} workers cannot share {config._env_count} envs. Raise num_envs or paths.")
+    max_steps = None
+    if config.paths:
+        max_steps = config.max_path_length
+    return EnvPlan(
+        ranks.share(config._env_count),
+        config.seed,
+        seeds.Stream.TRAINING,
+        max_steps=max_steps,
+        threads=threads,
+        spaces=spaces,
+        prefers_vector=prefers_vector_env(config),
+        is_new_run=is_new_run,
+    )

@@ -1,84 +1,108 @@
-"""What an update function works with, and the default one."""
+"""The update: epochs of minibatches, with a gradient and an optimiser step for each."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ppo_mx import seeds, trees
 from ppo_mx.algorithm.loss import ppo_loss
+from ppo_mx.algorithm.minibatches import minibatches, prepare_samples, rows_in, standardize
+from ppo_mx.arrays import Arrays, Batch, Prediction
 from ppo_mx.config import references, setting_types
+from ppo_mx.config.schedules import scheduled_values
 from ppo_mx.envs.interface import Envs
-from ppo_mx.errors import InputError, RunError, suggest
-from ppo_mx.fields import Batch, Prediction
-from ppo_mx.parallel.ranks import Ranks
+from ppo_mx.errors import Diverged, InputError, RunError, suggest
+from ppo_mx.parallel.ranks import ALONE, Ranks
 
-if TYPE_CHECKING:  # They import MXNet.
+if TYPE_CHECKING:  # They import MXNet, which `import ppo_mx` must not.
     from ppo_mx.algorithm.agent import Agent
-    from ppo_mx.algorithm.fitting import Fitter
-    from ppo_mx.algorithm.targets import Targets
+    from ppo_mx.runtime.interface import Gradient, Runtime
+    from ppo_mx.runtime.optimizers import ShardedOptimizer
 
+MAIN_OPTIMIZER = ""
 FIT_OPTIONS = {
     "epochs": setting_types.CountOrZero,
     "minibatch_size": setting_types.Count,
     "learning_rate": setting_types.NonNegative,
     "optimizer": setting_types.Optimizer,
 }
-COUNTS = ("gradient_steps", "reached_target_kl")
+STOPPING = "stopping:"
+Metrics = dict[str, float]
 
 
 def ppo_update(learner: "Learner", batch: Batch) -> dict[str, float]:
-    """The default `update_function`: `epochs` passes of the run's loss. It returns their metrics.
+    """Make `epochs` passes of the run's loss, and return their metrics. This is the default `update_function`.
 
     Args:
         learner: The network in training.
         batch: This iteration's samples.
     """
-    config, loss = learner.config, learner.config.loss_function or ppo_loss
+    config = learner.config
+    loss = config.loss_function or ppo_loss
     if not config.fresh_advantages:
         return learner.fit(loss, batch)
-    epochs = [learner.fit(loss, batch, 1)]
-    while len(epochs) < config.epochs and not epochs[-1].get("reached_target_kl"):
-        epochs.append(learner.fit(loss, learner.refresh_targets(), 1))
-    totals = {name: sum(epoch[name] for epoch in epochs) for name in epochs[0]}
-    return {name: total if name in COUNTS else total / len(epochs) for name, total in totals.items()}
+
+    history = [learner.fit(loss, batch, epochs=1)]
+    while len(history) < config.epochs and not history[-1].get("reached_target_kl"):
+        history.append(learner.fit(loss, learner.refresh_targets(), epochs=1))
+    metrics = _means(history)
+    for name in ("gradient_steps", "reached_target_kl"):
+        if name in metrics:
+            metrics[name] = sum(epoch[name] for epoch in history)
+    return metrics
 
 
 class Learner:
-    """The network in training, for one iteration.
+    """The network in training, with its optimisers and schedules.
 
-    With several workers, each has a learner and its own share of the batch. All must make the same calls of `fit`,
+    With several workers, each has a learner and its own shard of the batch. All must make the same calls of `fit`,
     `set_weights`, `average`, `refresh_targets` and `set_env_attr`, in the same order.
     """
 
     def __init__(
         self,
         agent: "Agent",
-        fitter: "Fitter",
-        targets: "Targets",
         envs: Envs,
-        ranks: Ranks,
-        step: int,
-        remake: Callable[[], Batch],
+        runtime: "Runtime",
+        ranks: Ranks = ALONE,
+        is_stopping: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._agent, self._fitter, self._envs, self._ranks, self._remake = agent, fitter, envs, ranks, remake
-        self._targets = targets
+        from ppo_mx.algorithm.loss_data import LossCompiler  # It imports MXNet.
+
         self.config: Any = agent.config
         """The run's `Config`, with any settings of your subclass."""
-        self.step: int = step
+        self.step: int = 0
         """The step at which this iteration's rollout began."""
-        self.metrics: dict[str, Any] = dict(targets.last_metrics)
+        self.state: dict[str, Any] = {}
+        """A dict that checkpoints save, and that your hook and advantage function share. Each worker has its own."""
+        self.metrics: dict[str, Any] = {}
         """Those of the last iteration's update. Empty at first."""
-        self.scheduled: dict[str, float] = dict(fitter.scheduled)
-        """Each setting that takes a schedule, as it stands now."""
-        self.rng: np.random.Generator = seeds.generator(agent.config.seed, seeds.Stream.LEARNER, step)
+        self.rng: np.random.Generator = seeds.generator(self.config.seed, seeds.Stream.LEARNER, self.step)
         """A NumPy generator that repeats on a resume, and is the same on all workers."""
+        self._agent = agent
+        self._envs = envs
+        self._ranks = ranks
+        self._is_stopping = is_stopping
+        self._compiler = LossCompiler(agent, runtime)
+        self._scheduled = scheduled_values(self.config, self.step)
+        self._remake_batch: Callable[[], Batch] | None = None
+        self.optimizers: dict[str, ShardedOptimizer] = {}
+        # The saved states of the optimisers that a resumed run has not asked for yet.
+        self._waiting_states: dict[str, Any] = {}
+        self._optimizer_for(None, None)
 
     @property
-    def state(self) -> dict[str, Any]:
-        """A dict that checkpoints save, and that your hook and advantage function share. Each worker has its own."""
-        return self._targets.user_state
+    def scheduled(self) -> dict[str, float]:
+        """Each setting that takes a schedule, as it stands now."""
+        return dict(self._scheduled)
+
+    @property
+    def reward_scale(self) -> float:
+        """A reward or value in the learner's units, times this, is in the env's. `scale_rewards` makes it move."""
+        return self._agent.reward_scale
 
     def fit(
         self,
@@ -106,26 +130,102 @@ class Learner:
             optimizer: A value of the `optimizer` setting. Calls that give `optimizer` or `weights` leave the run's
                 own optimiser alone, and share one with the calls that give the same.
         """
-        given = dict(zip(FIT_OPTIONS, (epochs, minibatch_size, learning_rate, optimizer), strict=True))
-        changes = {
-            name: setting_types.read_setting(name, FIT_OPTIONS[name], value)
-            for name, value in given.items()
-            if value is not None
-        }
+        options = _read_options(
+            epochs=epochs, minibatch_size=minibatch_size, learning_rate=learning_rate, optimizer=optimizer
+        )
         function = references.resolve(setting_types.read_setting("loss_function", setting_types.Factory, loss))
-        names = None if weights is None else self._trained_names([weights] if isinstance(weights, str) else weights)
-        described = {
-            name: references.display_name(value) if callable(value) else value for name, value in changes.items()
-        }
-        with self._assert_same_call(f"fit({references.display_name(function)})", described, names):
-            return self._fitter.fit(function, samples, changes, names)
+        names = self._weight_names(weights)
+        described = dict(options)
+        if callable(options.get("optimizer")):
+            described["optimizer"] = references.display_name(options["optimizer"])
+        # NumPy need not warn, since a divergence gets a message of its own.
+        with (
+            self._assert_same_call(f"fit({references.display_name(function)})", described, names),
+            np.errstate(over="ignore", invalid="ignore", divide="ignore"),
+        ):
+            return self._fit(function, samples, options, names)
 
-    def _trained_names(self, wanted: Iterable[str]) -> tuple[str, ...]:
-        known = list(self._agent.model.trained.shapes)
-        found = {prefix: [name for name in known if f"{name}.".startswith(f"{prefix}.")] for prefix in wanted}
-        for prefix in [prefix for prefix, names in found.items() if not names] or [""] * (not found):
-            raise InputError(f"No trained weight or layer is named {prefix!r}. The weights are: {', '.join(known)}.")
-        return tuple(name for name in known if any(name in names for names in found.values()))
+    def _fit(
+        self, loss: Callable[..., Any], samples: Any, options: Mapping[str, Any], names: list[str] | None
+    ) -> Metrics:
+        config = self.config
+        ranks = self._ranks
+        epochs = options.get("epochs", config.epochs)
+        learning_rate = options.get("learning_rate", self._scheduled["learning_rate"])
+        size = options.get("minibatch_size", config.minibatch_size)
+        count = config.num_minibatches
+        if "minibatch_size" in options:
+            count = None
+
+        with ranks.sync_errors():
+            arrays, sequences = prepare_samples(self._agent, samples)
+            arrays = {name: np.array(value) for name, value in self._scheduled.items()} | arrays
+            optimizer = self._optimizer_for(options.get("optimizer"), names)
+            gradient = self._compile(loss, arrays, sequences, optimizer)
+        if not ranks.sum(len(sequences)):
+            raise ranks.shared(InputError("learner.fit was given no samples."))
+
+        advantages = arrays.get("advantages")
+        by_minibatch = config.standardize_advantages == "minibatch" and epochs > 0
+        if advantages is not None and config.standardize_advantages != "none" and not by_minibatch:
+            arrays["advantages"] = standardize(advantages, ranks)
+        arrays = _in_float32(arrays)
+        if epochs == 0:
+            rows = rows_in(sequences)
+            return ranks.sum_by_name(gradient(arrays, rows, 1 / float(ranks.sum(len(rows)))))
+
+        history = []
+        steps = 0
+        last_rows = None
+        for rows, total in minibatches(sequences, epochs, size, count, self._shuffling_rng, ranks):
+            if advantages is not None and by_minibatch and rows is not last_rows:
+                arrays["advantages"][rows] = standardize(advantages[rows], ranks)
+                last_rows = rows
+            terms = gradient(arrays, rows, 1 / total)
+            metrics = self._sum_over_ranks(terms, optimizer)
+            if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+                name = references.display_name(loss)
+                raise Diverged(f"The loss {name} or its gradient became NaN or infinite. Try a lower learning_rate.")
+            history.append(metrics)
+            if config.target_kl is not None and metrics.get("approx_kl", 0) > config.target_kl:
+                break
+            optimizer.step(learning_rate, metrics["grad_norm"])
+            steps += 1
+
+        if not self._agent.model.is_finite():
+            raise Diverged("The weights became NaN or infinite. Try a lower learning_rate.")
+        return self._log_fit(loss, history, steps)
+
+    def _compile(
+        self, loss: Callable[..., Any], arrays: Arrays, sequences: np.ndarray, optimizer: "ShardedOptimizer"
+    ) -> "Gradient":
+        """Return the function that computes the loss's terms and gradient on some rows."""
+        gradient, is_random = self._compiler.compile(loss, arrays, rows_in(sequences), optimizer)
+        if is_random or self._agent.may_draw_random_numbers or optimizer.is_users:
+            self._seed_mxnet()
+        return gradient
+
+    def _sum_over_ranks(self, terms: Metrics, optimizer: "ShardedOptimizer") -> Metrics:
+        """Sum the ranks' gradients and terms. Return the terms and the gradient's norm."""
+        # On a small network each exchange costs a good part of a gradient, so these travel with the terms.
+        terms["grad_norm"] = optimizer.reduce_gradient()
+        terms[STOPPING] = self._is_stopping()
+        metrics = self._ranks.sum_by_name(terms)
+        if metrics.pop(STOPPING):
+            raise self._ranks.shared(KeyboardInterrupt())
+        metrics["grad_norm"] = math.sqrt(metrics["grad_norm"])
+        return metrics
+
+    def _log_fit(self, loss: Callable[..., Any], history: list[Metrics], steps: int) -> Metrics:
+        """Add a call's minibatches to the iteration's, and return the call's own metrics."""
+        key = (self._compiler.identify(loss), tuple(history[0]))
+        self._histories.setdefault(key, []).extend(history)
+        self._gradient_steps += steps
+        metrics = _means(history)
+        metrics["gradient_steps"] = steps
+        if self.config.target_kl is not None:
+            metrics["reached_target_kl"] = len(history) - steps
+        return metrics
 
     def predict(self, observations: Any, states: Any = None, global_state: Any = None) -> Prediction:
         """Give all of the network's outputs, with the present weights. Values are in the learner's units.
@@ -138,7 +238,7 @@ class Learner:
         return self._agent.predict(observations, states, global_state)
 
     def weights(self) -> dict[str, np.ndarray]:
-        """Copies of all weights, by names such as `network.trunk.0.weight`."""
+        """Return copies of all weights, by names such as `network.trunk.0.weight`."""
         return self._agent.model.state()
 
     def set_weights(self, weights: Mapping[str, Any], reset_optimizer: bool | Mapping[str, Any] = False) -> None:
@@ -149,35 +249,40 @@ class Learner:
             reset_optimizer: True clears what the optimisers remember of these weights. A dict of boolean masks, each
                 of which broadcasts to its weight's shape, clears only those entries.
         """
-        current, given = self.weights(), {name: np.asarray(array, np.float32) for name, array in weights.items()}
-        cleared = reset_optimizer if isinstance(reset_optimizer, Mapping) else dict.fromkeys(given, reset_optimizer)
-        for name in (name for name in (*given, *cleared) if name not in current):
-            raise InputError(f"There is no weight named {name!r}.{suggest(str(name), current)}")
+        current = self.weights()
+        if not isinstance(reset_optimizer, Mapping):
+            reset_optimizer = dict.fromkeys(weights, reset_optimizer)
+        for name in [*weights, *reset_optimizer]:
+            if name not in current:
+                raise InputError(f"There is no weight named {name!r}.{suggest(str(name), current)}")
+        given = {name: np.asarray(array, np.float32) for name, array in weights.items()}
         for name, array in given.items():
             if array.shape != current[name].shape:
                 raise InputError(f"The weight {name} has the shape {current[name].shape}, not {array.shape}.")
             if not np.isfinite(array).all():
                 raise RunError(f"set_weights was given a NaN or infinite number for {name}.")
-        try:
-            masks = {
-                name: np.broadcast_to(np.asarray(mask, bool), current[name].shape) for name, mask in cleared.items()
-            }
-        except ValueError:
-            raise InputError("Each mask of reset_optimizer must broadcast to the shape of its weight.") from None
+        masks = {}
+        for name, mask in reset_optimizer.items():
+            try:
+                masks[name] = np.broadcast_to(np.asarray(mask, bool), current[name].shape)
+            except ValueError:
+                raise InputError("Each mask of reset_optimizer must broadcast to the shape of its weight.") from None
         with self._assert_same_call("set_weights", given, masks):
             self._agent.model.restore(current | given)
-            self._fitter.clear_optimizers({name: mask for name, mask in masks.items() if mask.any()})
+            self._clear_optimizers({name: mask for name, mask in masks.items() if mask.any()})
 
     def average(self, values: Any) -> Any:
-        """The mean of `values` along its first axis, over the rows of all workers. A single number is one row."""
+        """Return the mean of `values` along its first axis, over the rows of all workers. A number is one row."""
         rows = np.atleast_1d(np.asarray(values, np.float64))
         with self._assert_same_call("average", rows.shape[1:]):
             return self._ranks.sum(rows.sum(axis=0)) / self._ranks.sum(len(rows))
 
     def refresh_targets(self) -> Batch:
-        """The batch again, with the `old_values`, advantages and targets that the present weights give."""
+        """Return the batch again, with the `old_values`, advantages and targets that the present weights give."""
+        if self._remake_batch is None:
+            raise InputError("refresh_targets can be called only during an update.")
         with self._assert_same_call("refresh_targets"):
-            return self._remake()
+            return self._remake_batch()
 
     def set_env_attr(self, name: str, value: Any) -> None:
         """Set the attribute `name` to `value` in every training env or its wrapper, as its next episode begins."""
@@ -185,6 +290,129 @@ class Learner:
         with self._assert_same_call("set_env_attr", name, value), self._ranks.sync_errors():
             self._envs.set_attribute(name, value)
 
+    # PPO calls the next five. They are not for an update function.
+
+    def begin_iteration(self, step: int, shuffling_rng: np.random.Generator) -> None:
+        """Read the schedules at `step`, and derive the iteration's random numbers from it."""
+        self.step = step
+        self.rng = seeds.generator(self.config.seed, seeds.Stream.LEARNER, step)
+        self._scheduled = scheduled_values(self.config, step)
+        self._shuffling_rng = shuffling_rng
+        self._histories: dict[Any, list[Metrics]] = {}
+        self._gradient_steps = 0
+        self._mxnet_seedings = 0
+        if self._agent.may_draw_random_numbers:
+            self._seed_mxnet()
+
+    @contextmanager
+    def updating(self, remake_batch: Callable[[], Batch]) -> Iterator[None]:
+        """Surround an update, in which `refresh_targets` calls `remake_batch`. One rank's error is raised on all."""
+        self._remake_batch = remake_batch
+        try:
+            with self._ranks.sync_errors():
+                yield
+        finally:
+            self._remake_batch = None  # It holds the rollout's frames.
+
+    def end_iteration(self, update_metrics: Metrics, explained_variance: float | None) -> dict[str, Any]:
+        """Set and return `metrics`. Where losses share a term's name, it is that of the loss that was fitted first."""
+        metrics: dict[str, Any] = {}
+        for history in self._histories.values():
+            for name, mean in _means(history).items():
+                metrics.setdefault(name, mean)
+        metrics.update(self._ranks.mean_by_name(update_metrics))
+        metrics["gradient_steps"] = self._gradient_steps
+        metrics["explained_variance"] = explained_variance
+        self.metrics = metrics
+        return metrics
+
+    def optimizer_states(self) -> dict[str, Any]:
+        """Return this rank's part of each optimiser's state."""
+        states = {key: optimizer.state() for key, optimizer in self.optimizers.items()}
+        if self._ranks.is_leader:
+            states.update(self._waiting_states)
+        return states
+
+    def restore_optimizers(self, states: dict[str, Any]) -> None:
+        self._waiting_states = dict(states)
+        self.optimizers[MAIN_OPTIMIZER].restore(self._waiting_states.pop(MAIN_OPTIMIZER))
+
+    def _optimizer_for(self, optimizer: Any, names: list[str] | None) -> "ShardedOptimizer":
+        """Return the optimiser that calls of `fit` with this `optimizer` and these weights share."""
+        from ppo_mx.runtime.optimizers import ShardedOptimizer  # It imports MXNet.
+
+        words = sorted(names or ())
+        if optimizer:
+            words.insert(0, references.display_name(optimizer))
+        key = " ".join(words)  # Checkpoints hold these keys.
+        if key not in self.optimizers:
+            config = self.config
+            if optimizer:
+                config = config.replace(optimizer=optimizer)
+            self.optimizers[key] = ShardedOptimizer(self._agent.model, config, self._ranks, names)
+            if key in self._waiting_states:
+                self.optimizers[key].restore(self._waiting_states.pop(key))
+        return self.optimizers[key]
+
+    def _clear_optimizers(self, masks: Arrays) -> None:
+        for optimizer in self.optimizers.values():
+            optimizer.clear(masks)
+        for key, state in self._waiting_states.items():  # They are cleared when they are restored.
+            self._waiting_states[key] = state | {"cleared": [*state.get("cleared", []), masks]}
+
+    def _weight_names(self, wanted: str | Iterable[str] | None) -> list[str] | None:
+        """Return the trained weights that these names of weights or layers cover."""
+        if wanted is None:
+            return None
+        if isinstance(wanted, str):
+            wanted = [wanted]
+        known = list(self._agent.model.trained.shapes)
+        covered = set()
+        for prefix in list(wanted) or [""]:
+            names = [name for name in known if name == prefix or name.startswith(f"{prefix}.")]
+            if not names:
+                raise InputError(
+                    f"No trained weight or layer is named {prefix!r}. The weights are: {', '.join(known)}."
+                )
+            covered.update(names)
+        return [name for name in known if name in covered]
+
+    def _seed_mxnet(self) -> None:
+        """Seed MXNet's generator from the step, since it cannot be saved. That takes milliseconds."""
+        from ppo_mx.runtime.engine import mx
+
+        position = (self.step, self._ranks.index, self._mxnet_seedings)
+        mx.random.seed(seeds.integer_seed(self.config.seed, seeds.Stream.GLUON, *position))
+        self._mxnet_seedings += 1
+
     def _assert_same_call(self, call: str, *arguments: Any) -> AbstractContextManager[None]:
-        digest = trees.checksum(*trees.encode(arguments)) if self._ranks.count > 1 else ""
+        """Stop the run unless all ranks have come to this call with these arguments."""
+        digest = ""
+        if self._ranks.count > 1:
+            digest = trees.checksum(*trees.encode(arguments))
         return self._ranks.assert_same_call(f"learner.{call}", digest)
+
+
+def _read_options(**given: Any) -> dict[str, Any]:
+    """Validate the options of `fit` that are not None, as the settings of those names are validated."""
+    options = {}
+    for name, value in given.items():
+        if value is not None:
+            options[name] = setting_types.read_setting(name, FIT_OPTIONS[name], value)
+    return options
+
+
+def _in_float32(arrays: Arrays) -> Arrays:
+    """Convert float64 once, and not in each minibatch. The advantages are always copied, to be written to."""
+    converted = dict(arrays)
+    for name, array in arrays.items():
+        if name == "advantages" or (array.ndim and array.dtype == np.float64):
+            converted[name] = array.astype(np.float32)
+    return converted
+
+
+def _means(history: list[Metrics]) -> Metrics:
+    means = {}
+    for name in history[0]:
+        means[name] = sum(metrics[name] for metrics in history) / len(history)
+    return means

@@ -1,4 +1,4 @@
-"""What a loss function is given, and what it must give back."""
+"""Between a loss function and the runtime: what the function is given, and when it is compiled."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.loss import approximate_kl, log_ratio
+from ppo_mx.algorithm.architecture import is_tensor
+from ppo_mx.algorithm.checks import check_gradients, check_terms
+from ppo_mx.algorithm.loss import approximate_kl, log_ratio, ppo_loss
 from ppo_mx.algorithm.metrics import check_metric_name
+from ppo_mx.algorithm.minibatches import COMPUTED, sequence_length
 from ppo_mx.arrays import (
     GLOBAL_STATE,
     MASKS,
@@ -17,120 +20,208 @@ from ppo_mx.arrays import (
     SEQUENCE_STARTS,
     STATES,
     Arrays,
+    Fields,
+    LossData,
     Tensor,
     is_observation,
     ungrouped,
+    whole_name,
+    zero_scalars,
 )
 from ppo_mx.config import references
+from ppo_mx.config.schedules import highest
 from ppo_mx.errors import InputError
-from ppo_mx.fields import Fields, LossData
 from ppo_mx.runtime import open_runtime
 from ppo_mx.runtime.engine import mx
-from ppo_mx.runtime.interface import Forward, Runtime
+from ppo_mx.runtime.graph import draws_random_numbers
+from ppo_mx.runtime.interface import Forward, Gradient, Runtime
 from ppo_mx.runtime.memory import SEQUENCE_PLACES, SEQUENCE_ROWS
 from ppo_mx.runtime.model import Function, Model
+from ppo_mx.runtime.optimizers import ShardedOptimizer
 
+KEPT_GRADIENTS = 4  # Each holds an executor's memory.
 HIDDEN = (SEQUENCE_STARTS, SEQUENCE_POSITIONS, SEQUENCE_ROWS, SEQUENCE_PLACES)
-COMPUTED = ("outputs", "values", "log_probs", "entropy", "kl")
-OUR_FIELDS = (
-    *(OBSERVATIONS, "actions", "old_outputs", "old_values", "old_log_probs", "rewards", "advantages", "value_targets"),
-    *(MASKS, STATES, GLOBAL_STATE, *COMPUTED, *HIDDEN),
-)
+INPUTS = (OBSERVATIONS, MASKS, STATES, GLOBAL_STATE)
+COLLECTED = ("actions", "old_outputs", "old_values", "old_log_probs", "rewards", "advantages", "value_targets")
+OUR_FIELDS = INPUTS + COLLECTED + COMPUTED + HIDDEN
 
 
-def _log_probs(F: Any, agent: Agent, outputs: Tensor, batch: Any, mixes: bool) -> Tensor:
-    """Of the actions, as the ratio takes them, old and new alike."""
-    epsilon = batch["epsilon"] if mixes else None
-    return agent.distribution.log_prob(F, outputs, batch["actions"], epsilon, batch.get(MASKS))
+class LossCompiler:
+    """Makes gradient functions. A loss is checked once, traced at each call, and compiled again if it has changed."""
+
+    def __init__(self, agent: Agent, runtime: Runtime) -> None:
+        self._agent = agent
+        self._runtime = runtime
+        self._checked: set[Any] = set()
+        self._gradients: dict[Any, Gradient] = {}
+        """In the order of their last use."""
+
+    def compile(
+        self, function: Callable[..., Any], arrays: Arrays, rows: np.ndarray, optimizer: ShardedOptimizer
+    ) -> tuple[Gradient, bool]:
+        """Return a function that writes the gradient for `optimizer`, and whether the loss draws random numbers."""
+        layout = tuple((name, array.shape[1:], array.dtype) for name, array in arrays.items())
+        if (self.identify(function), layout) not in self._checked and len(rows):
+            self._check(function, arrays, rows)
+            self._checked.add((self.identify(function), layout))
+
+        loss = BoundLoss(self._agent, function, has_epsilon=bool(arrays["epsilon"].any()))
+        if self._agent.config.eager:
+            return self._new_gradient(loss, optimizer), True
+        trace = ""
+        if function is not ppo_loss:  # Ours reads only the config and the data.
+            trace = loss.trace(arrays)
+
+        key = (trace, layout, optimizer, zero_scalars(arrays), loss.has_epsilon)
+        gradient = self._gradients.pop(key, None)
+        if gradient is None:
+            gradient = self._new_gradient(loss, optimizer)
+        self._gradients[key] = gradient
+        if len(self._gradients) > KEPT_GRADIENTS:
+            del self._gradients[next(iter(self._gradients))]
+        return gradient, draws_random_numbers(trace)
+
+    @staticmethod
+    def identify(function: Any) -> Any:
+        """Return what the closures and partials of one function have in common."""
+        function = getattr(function, "func", function)
+        return getattr(function, "__code__", type(function))
+
+    def _new_gradient(self, loss: "BoundLoss", optimizer: ShardedOptimizer) -> Gradient:
+        length = None
+        if self._agent.has_memory:
+            length = sequence_length(self._agent.config)
+        return self._runtime.gradient(loss, optimizer.gradients, length, optimizer.names)
+
+    def _check(self, function: Callable[..., Any], arrays: Arrays, rows: np.ndarray) -> None:
+        config = self._agent.config
+        loss = BoundLoss(self._agent, function, has_epsilon=highest(config.epsilon) > 0)
+        is_random = check_terms(self._agent.model, loss, arrays, rows)
+        if not config.eager and loss.trace(arrays) != loss.trace(arrays):
+            raise InputError(
+                "The loss computes something else at each call, as with np.random, and the fast path calls it only "
+                "once for many minibatches. Draw with F.random, or put the numbers into the samples."
+            )
+        check_gradients(self._agent.model, loss, arrays, rows, config.eager, is_random)
+
+
+class BoundLoss:
+    """A loss function as the runtime calls it: it runs the network, makes the `data`, and checks the terms."""
+
+    def __init__(self, agent: Agent, function: Callable[..., Any], has_epsilon: bool) -> None:
+        self._agent = agent
+        self._function = function
+        self.has_epsilon = has_epsilon
+
+    def __call__(self, F: Any, forward: Forward, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        gains = self._agent.input_gains
+        samples = {name: tensor for name, tensor in batch.items() if name not in HIDDEN}
+        for name, tensor in batch.items():  # A loss sees observations as the block gets them.
+            input_name = OBSERVATIONS + name.removeprefix(whole_name(name))
+            if is_observation(name) and input_name in gains:
+                samples[name] = partial(tensor.__mul__, gains[input_name])
+
+        def network(observations: Tensor) -> LossData:
+            parts = self._observation_parts(observations)
+            inputs = parts | {name: parts[name] / gain for name, gain in gains.items()}
+            return self._data(F, forward({**batch, **inputs}), samples | parts)
+
+        return self._terms(F, self._data(F, forward(batch), samples), network)
+
+    def trace(self, names: Iterable[str]) -> str:
+        """Return the function's own operators and numbers as text, which changes with any Python value it reads."""
+        names = [*names, *COMPUTED, *self._agent.model.output_names]
+        passed: list[Tensor] = []
+
+        def network(observations: Tensor) -> LossData:
+            passed.extend(self._observation_parts(observations).values())
+            return LossData({name: partial(mx.sym.var, f"{len(passed)}:{name}") for name in names})
+
+        data = LossData({name: mx.sym.var(name) for name in names})
+        with mx.name.NameManager():  # It numbers the operators from 0.
+            terms = self._terms(mx.sym, data, network)
+        return f"{list(terms)} {mx.sym.Group([*terms.values(), *passed]).tojson()}"
+
+    def _observation_parts(self, observations: Any) -> dict[str, Tensor]:
+        """Check what a loss has passed to `network`, and return it as flat inputs."""
+        parts = ungrouped({OBSERVATIONS: observations})
+        are_tensors = all(is_tensor(part) for part in parts.values())
+        if parts.keys() != self._agent.spaces.observations.shapes.keys() or not are_tensors:
+            raise InputError("network takes tensors like data.observations, or a dict with each of its parts.")
+        return parts
+
+    def _data(self, F: Any, results: Mapping[str, Tensor], samples: dict[str, Tensor]) -> LossData:
+        """Join the samples and the network's results. What needs actions or old outputs is computed only if read."""
+        extras = {name: result for name, result in results.items() if name not in ("outputs", "values", STATES)}
+        for name in extras:
+            if name in samples or name in OUR_FIELDS:
+                raise InputError(f"The network's extra output {name!r} has the name of another of the loss's arrays.")
+        distribution = self._agent.distribution
+        fields = Fields(samples)
+        masks = fields.get(MASKS)
+        outputs = distribution.masked(F, results["outputs"], masks)
+
+        def kl() -> Tensor:
+            return distribution.kl(F, distribution.masked(F, fields["old_outputs"], masks), outputs)
+
+        computed = {
+            "outputs": outputs,
+            "values": results["values"],
+            "log_probs": partial(_log_probs, F, self._agent, outputs, fields, self.has_epsilon),
+            "entropy": partial(distribution.entropy, F, outputs),
+            "kl": partial(kl),
+        }
+        return LossData(samples | computed | extras)
+
+    def _terms(self, F: Any, data: LossData, network: Callable[[Tensor], LossData]) -> dict[str, Tensor]:
+        """Call the function, and return its checked terms with "loss" first."""
+        config = self._agent.config
+        offered = {"config": config, "network": network}
+        if references.parameter_names(self._function)[2:3] == ["network"]:
+            terms = references.call_by_name(self._function, offered, F, data)
+        else:
+            terms = references.call_by_name(self._function, offered, F, data, config)
+        if not isinstance(terms, Mapping) or "loss" not in terms:
+            raise InputError('A loss function must return a dict of terms, one of them named "loss".')
+        for name, term in terms.items():
+            check_metric_name(name, config, "A term of the loss")
+            if not is_tensor(term):
+                raise InputError(f"The loss's term {name!r} must be an array of shape (B,), not {repr(term)[:80]}.")
+
+        terms = {"loss": terms["loss"], **terms}
+        has_ratio = "actions" in data and "old_log_probs" in data
+        if config.target_kl is not None and has_ratio and "approx_kl" not in terms:
+            terms["approx_kl"] = approximate_kl(F, log_ratio(F, data.log_probs, data.old_log_probs))
+        return terms
 
 
 class OldLogProbs:
-    """By the loss's own operators, so that the ratio begins at exactly 1."""
+    """Computes a batch's `old_log_probs` with the loss's own operators, so that the ratio begins at exactly 1."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._runtimes: dict[bool, Runtime] = {}
 
-    def __call__(self, batch: Arrays, epsilon: float) -> np.ndarray:
-        agent, mixes = self._agent, self._agent.config.epsilon_rule == "mixture" and epsilon > 0
+    def __call__(self, batch: Mapping[str, Any], epsilon: float) -> np.ndarray:
         inputs = {name: batch[name] for name in ("old_outputs", "actions", MASKS) if name in batch}
         inputs["epsilon"] = np.full(len(batch["actions"]), epsilon, np.float32)
-        if mixes not in self._runtimes:
-            block = Function(lambda F, given: {"log_probs": _log_probs(F, agent, given["old_outputs"], given, mixes)})
-            shapes, eager = {name: array.shape[1:] for name, array in inputs.items()}, agent.config.eager
-            self._runtimes[mixes] = open_runtime(Model.of_block(block, shapes, mx.cpu(), eager), eager)
-        return self._runtimes[mixes].outputs(inputs, ["log_probs"])["log_probs"]
+        has_epsilon = epsilon > 0
+        if has_epsilon not in self._runtimes:
+            self._runtimes[has_epsilon] = self._open_runtime(inputs, has_epsilon)
+        return self._runtimes[has_epsilon].outputs(inputs, ["log_probs"])["log_probs"]
+
+    def _open_runtime(self, inputs: Arrays, has_epsilon: bool) -> Runtime:
+        def compute(F: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {"log_probs": _log_probs(F, self._agent, tensors["old_outputs"], tensors, has_epsilon)}
+
+        shapes = {name: array.shape[1:] for name, array in inputs.items()}
+        eager = self._agent.config.eager
+        return open_runtime(Model.of_block(Function(compute), shapes, mx.cpu(), eager), eager)
 
 
-class BoundLoss:
-    """A loss function as the runtime calls it."""
-
-    def __init__(self, agent: Agent, function: Callable[..., Any], has_epsilon: bool) -> None:
-        self._agent, self.function = agent, function
-        self.mixes = has_epsilon and agent.config.epsilon_rule == "mixture"
-
-    def __call__(self, F: Any, forward: Forward, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        gains = self._agent.input_gains
-        given = {name: array for name, array in batch.items() if name not in HIDDEN}
-        for name in filter(is_observation, batch):
-            if gain := gains.get(OBSERVATIONS + name.removeprefix(name.partition(".")[0])):
-                given[name] = partial(batch[name].__mul__, gain)
-
-        def network(observations: Tensor) -> LossData:
-            parts = self._parts(observations)
-            inputs = parts | {name: parts[name] / gain for name, gain in gains.items()}
-            return self._data(F, forward({**batch, **inputs}), given | parts)
-
-        return self._terms(F, self._data(F, forward(batch), given), network)
-
-    def _parts(self, observations: Any) -> dict[str, Tensor]:
-        parts = ungrouped({OBSERVATIONS: observations})
-        are_tensors = all(isinstance(part, mx.nd.NDArray | mx.sym.Symbol) for part in parts.values())
-        if parts.keys() != self._agent.spaces.observations.shapes.keys() or not are_tensors:
-            raise InputError("network takes tensors like data.observations, or a dict with each of its parts.")
-        return parts
-
-    def _data(self, F: Any, network: Mapping[str, Tensor], given: dict[str, Tensor]) -> LossData:
-        """What needs more of the samples than their observations is computed only if the loss reads it."""
-        distribution, batch = self._agent.distribution, Fields(given)
-        extras = {name: output for name, output in network.items() if name not in ("outputs", "values", STATES)}
-        for name in extras.keys() & {*given, *OUR_FIELDS}:
-            raise InputError(f"The network's extra output {name!r} has the name of another of the loss's arrays.")
-        masked = partial(distribution.masked, F, masks=batch.get(MASKS))
-        outputs = masked(network["outputs"])
-        computed = {
-            "outputs": outputs,
-            "values": network["values"],
-            "log_probs": partial(_log_probs, F, self._agent, outputs, batch, self.mixes),
-            "entropy": partial(distribution.entropy, F, outputs),
-            "kl": partial(lambda: distribution.kl(F, masked(batch["old_outputs"]), outputs)),
-        }
-        return LossData(given | computed | extras)
-
-    def _terms(self, F: Any, data: LossData, network: Callable[[Tensor], LossData]) -> dict[str, Tensor]:
-        config = self._agent.config
-        offered = {"config": config, "network": network}
-        given = (F, data) if "network" in references.parameter_names(self.function)[2:3] else (F, data, config)
-        terms = references.call_by_name(self.function, offered, *given)
-        if not isinstance(terms, Mapping) or "loss" not in terms:
-            raise InputError('A loss function must return a dict of terms, one of them named "loss".')
-        for name, term in terms.items():
-            check_metric_name(name, config, "A term of the loss")
-            if not isinstance(term, mx.nd.NDArray | mx.sym.Symbol):
-                raise InputError(f"The loss's term {name!r} must be an array of shape (B,), not {repr(term)[:80]}.")
-        if config.target_kl is not None and "approx_kl" not in terms and {"actions", "old_log_probs"} <= {*data}:
-            terms = {**terms, "approx_kl": approximate_kl(F, log_ratio(F, data.log_probs, data.old_log_probs))}
-        return {"loss": terms["loss"], **terms}
-
-    def outline(self, names: Iterable[str]) -> str:
-        """The function's own operators and numbers, as text. It changes if a Python value that it reads has."""
-        data = LossData({name: mx.sym.var(name) for name in (*names, *COMPUTED, *self._agent.model.output_names)})
-        passes: list[Tensor] = []
-
-        def network(observations: Tensor) -> LossData:
-            passes.extend(self._parts(observations).values())
-            return LossData({name: partial(mx.sym.var, f"{len(passes)}:{name}") for name in data._arrays})
-
-        with mx.name.NameManager():  # It numbers the operators from 0.
-            terms = self._terms(mx.sym, data, network)
-        return f"{list(terms)} {mx.sym.Group([*terms.values(), *passes]).tojson()}"
+def _log_probs(F: Any, agent: Agent, outputs: Tensor, samples: Any, has_epsilon: bool) -> Tensor:
+    """Return the log-probabilities of the samples' actions, as the ratio takes them, old and new alike."""
+    epsilon = None
+    if has_epsilon and agent.config.epsilon_rule == "mixture":
+        epsilon = samples["epsilon"]
+    return agent.distribution.log_prob(F, outputs, samples["actions"], epsilon, samples.get(MASKS))

@@ -1,32 +1,38 @@
-"""One iteration of PPO: collect, hook, targets, update."""
+"""One iteration of PPO. Read `PPO.iterate`, and then these files in turn:
+
+collector.py    act, and step the envs
+rollout.py      store the steps, and make values, advantages and the batch
+minibatches.py  shuffle the batch and divide it
+loss.py         the loss
+learner.py      the epochs: a gradient and an optimiser step for each minibatch
+"""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 from ppo_mx import seeds, trees
-from ppo_mx.algorithm.advantages import explained_variance
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.auxiliary import AuxiliaryPhase, merged_rollouts
+from ppo_mx.algorithm.auxiliary import AuxiliaryPhase
 from ppo_mx.algorithm.collector import Collector
-from ppo_mx.algorithm.fitting import Fitter
+from ppo_mx.algorithm.hooks import Hooks
 from ppo_mx.algorithm.learner import Learner, ppo_update
-from ppo_mx.algorithm.metrics import EpisodeLog, checked_metrics
-from ppo_mx.algorithm.targets import Targets, fill_values
-from ppo_mx.algorithm.transitions import Transitions
-from ppo_mx.config import references
+from ppo_mx.algorithm.loss_data import OldLogProbs
+from ppo_mx.algorithm.metrics import EpisodeLog, explained_variance
+from ppo_mx.algorithm.minibatches import sequence_fields, sequence_length
+from ppo_mx.algorithm.rollout import Rollout, flat, flat_inputs, gae_targets, to_batch, with_fields, with_values
+from ppo_mx.arrays import Batch
 from ppo_mx.envs.interface import Envs
 from ppo_mx.errors import InputError
 from ppo_mx.parallel.ranks import ALONE, Ranks
 from ppo_mx.runtime.interface import Runtime
 from ppo_mx.runtime.optimizers import merged
 
-OPEN_STEPS = ("rollout_hook", "advantage_function", "update_function", "loss_function")
-
 
 class PPO:
+    """Trains an agent, one iteration at a time. With several workers, each rank has one, and its own envs."""
+
     def __init__(
         self,
         agent: Agent,
@@ -36,111 +42,137 @@ class PPO:
         is_stopping: Callable[[], bool] = lambda: False,
     ) -> None:
         """`is_stopping` is asked at each action and each minibatch whether to abandon the iteration."""
-        self.agent, self.config, self.ranks = agent, agent.config, ranks
-        self.collector = Collector(agent, envs, runtime, is_stopping)
-        self.targets = Targets(agent, ranks)
-        self.fitter = Fitter(agent, runtime, ranks, is_stopping)
-        self.auxiliary = AuxiliaryPhase()
+        self.agent = agent
+        self.config = agent.config
         self.envs = envs
+        self.ranks = ranks
+        self.collector = Collector(agent, envs, runtime, is_stopping)
+        self.learner = Learner(agent, envs, runtime, ranks, is_stopping)
         self.episode_log = EpisodeLog(self.config.info_keys)
+        self._hooks = Hooks(agent, self.learner, ranks)
+        self._auxiliary = AuxiliaryPhase()
+        self._old_log_probs = OldLogProbs(agent)
 
     @property
     def step(self) -> int:
+        """The env steps taken so far, over all ranks."""
         return self.episode_log.step
 
     def start(self) -> None:
+        """Begin the first episodes of a new run. A resumed run calls `restore` instead."""
         self.collector.start()
 
     def has_reached_target(self) -> bool:
         return self.episode_log.has_reached(self.config.target_return)
 
     def iterate(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        step, began = self.step, perf_counter()
-        rollout, metrics = self._iterate(step)
-        episodes = self.episode_log.add(rollout, self.ranks)
-        speed = (self.step - step) / (perf_counter() - began)
-        return self.episode_log.metrics() | metrics | {"steps_per_second": speed}, episodes
-
-    def state(self) -> dict[str, Any]:
-        """This rank's part of all but the agent's own state."""
-        return {
-            "tally": self.episode_log.state(),
-            "optimizers": self.fitter.state(),
-            "last_metrics": self.targets.last_metrics,
-            "user_states": [trees.copied(self.targets.user_state, "state")],
-            "auxiliary": self.auxiliary.rollouts,
-            "envs": self.collector.state(),
-        }
-
-    def restore(self, state: dict[str, Any]) -> list[str]:
-        """From a `whole_state`. Return why any episodes began afresh."""
-        user_states = state["user_states"]
-        if len(user_states) not in (1, self.ranks.count):
-            count = len(user_states)
-            raise InputError(f"Each of {count} workers has a learner.state of its own. Resume with --workers {count}.")
-        self.episode_log.restore(state["tally"])
-        self.fitter.restore(state["optimizers"])
-        self.targets.user_state = user_states[self.ranks.index % len(user_states)]
-        self.targets.last_metrics = state["last_metrics"]
-        self.auxiliary.restore(state["auxiliary"], self.ranks)
-        return self.collector.restore(state["envs"])
-
-    @staticmethod
-    def merge_states(parts: list[dict[str, Any]]) -> dict[str, Any]:
-        """From every rank's `Trainer.state`. It depends on their number only if the user's states differ."""
-        first, *others = user_states = [part["user_states"][0] for part in parts]
-        return parts[0] | {
-            "envs": [env for part in parts for env in part["envs"]],
-            "auxiliary": merged_rollouts([part["auxiliary"] for part in parts]),
-            "optimizers": merged([part["optimizers"] for part in parts]),
-            "user_states": [first] if all(trees.same(first, other) for other in others) else user_states,
-        }
-
-    def _iterate(self, step: int) -> tuple[Transitions, dict[str, Any]]:
-        config, began = self.config, perf_counter()
-        rng = seeds.generator(config.seed, seeds.Stream.TRAINING, step, self.ranks.index)
-        self.fitter.begin(step, rng)
+        """Collect a rollout and learn from it. Return the metrics, and a row for each episode that ended."""
+        began = perf_counter()
+        first_step = self.step
+        rng = seeds.generator(self.config.seed, seeds.Stream.TRAINING, first_step, self.ranks.index)
+        self.learner.begin_iteration(first_step, rng)
 
         self.agent.begin_statistics(self.collector.inputs, self.ranks)
         with self.ranks.sync_errors():
-            rollout = self.collector.collect(rng, self.fitter.scheduled["epsilon"], step)
+            rollout = self.collector.collect(rng, self.learner.scheduled["epsilon"], first_step)
         collected = perf_counter()
 
-        runs_users_code = any(getattr(config, name) for name in OPEN_STEPS)
-        with seeds.seeded_globals(config.seed, step) if runs_users_code else nullcontext():
-            metrics = self._learn(rollout, step)
-        return rollout, metrics | {
+        with self._hooks.seeded_globals():
+            metrics = self._learn(rollout)
+        episodes = self.episode_log.add(rollout.valid, self.collector.episodes, self.ranks)
+        finished = perf_counter()
+
+        timings = {
             "env_seconds": collected - began - self.collector.inference_seconds,
             "inference_seconds": self.collector.inference_seconds,
-            "update_seconds": perf_counter() - collected,
+            "update_seconds": finished - collected,
+            "steps_per_second": (self.step - first_step) / (finished - began),
+        }
+        return self.episode_log.metrics() | metrics | timings, episodes
+
+    def _learn(self, rollout: Rollout) -> dict[str, Any]:
+        """Make the advantages, update the network, and refit the statistics. Return the metrics."""
+        rollout = with_values(rollout, self.agent.values)
+        rollout, hook_metrics = self._hooks.run_rollout_hook(rollout)
+        self.agent.update_reward_scale(
+            rollout.rewards, rollout.ended, rollout.valid, self.collector.running_returns, self.ranks
+        )
+        batch = self.make_batch(rollout)
+
+        # An update function may change the batch, so these read it first.
+        value_targets = batch.value_targets.copy()
+        explained = explained_variance(batch.old_values, value_targets, self.ranks)
+        self._auxiliary.store(self.learner, batch)
+
+        remake_batch = partial(self.make_batch, rollout, refresh=True)
+        with self.learner.updating(remake_batch):
+            if self.config.update_function is None:
+                update_metrics = ppo_update(self.learner, batch)
+            else:
+                update_metrics = self._hooks.run_update_function(batch)
+            self._auxiliary.run_if_due(self.learner)
+
+        # Only now, so that the update saw the observations as the policy had.
+        self.agent.update_statistics(flat_inputs(rollout), flat(rollout, rollout.times), value_targets, self.ranks)
+
+        metrics = self.learner.end_iteration(update_metrics, explained)
+        self._hooks.refuse_shared_names(hook_metrics, metrics)
+        return metrics | self.learner.scheduled | hook_metrics
+
+    def make_batch(self, rollout: Rollout, refresh: bool = False) -> Batch:
+        """Add advantages and value targets to a rollout, and flatten it. With `refresh`, estimate its values again."""
+        if refresh:
+            rollout = with_values(rollout, self.agent.values, refresh=True)
+        rollout = with_fields(rollout, {"rewards": rollout.rewards / self.agent.reward_scale})
+
+        if self.config.advantage_function is None:
+            targets = gae_targets(rollout, self.config)
+        else:
+            targets = self._hooks.run_advantage_function(rollout, refresh)
+        rollout = with_fields(rollout, targets)
+
+        if self.agent.has_memory:
+            rollout = with_fields(rollout, sequence_fields(rollout.times, sequence_length(self.config), self.step))
+        batch = to_batch(rollout)
+        batch.old_log_probs = self._old_log_probs(batch, self.learner.scheduled["epsilon"])
+        return batch
+
+    def state(self) -> dict[str, Any]:
+        """Return this rank's part of a checkpoint. The agent saves its own weights and statistics."""
+        return {
+            "tally": self.episode_log.state(),
+            "optimizers": self.learner.optimizer_states(),
+            "last_metrics": dict(self.learner.metrics),
+            "user_states": [trees.copied(self.learner.state, "state")],
+            "auxiliary": self._auxiliary.rollouts,
+            "envs": self.collector.state(),
         }
 
-    def _learn(self, rollout: Transitions, step: int) -> dict[str, Any]:
-        agent, targets, ranks = self.agent, self.targets, self.ranks
-        fill_values(rollout, agent)
-        hook_metrics = targets.apply_hook(rollout, step)
+    @staticmethod
+    def merge_states(parts: list[dict[str, Any]]) -> dict[str, Any]:
+        """Join every rank's `state()`. Any number of ranks can restore the result, unless the user's states differ."""
+        env_states = []
+        user_states = []
+        for part in parts:
+            env_states.extend(part["envs"])
+            user_states.extend(part["user_states"])
+        if all(trees.same(user_states[0], other) for other in user_states[1:]):
+            user_states = user_states[:1]
+        return parts[0] | {
+            "envs": env_states,
+            "auxiliary": AuxiliaryPhase.merge([part["auxiliary"] for part in parts]),
+            "optimizers": merged([part["optimizers"] for part in parts]),
+            "user_states": user_states,
+        }
 
-        agent.update_reward_scale(rollout, self.collector.running_returns, ranks)
-        batch = targets.make_batch(rollout, step)
-        value_targets = batch.value_targets.copy()
-        explained = explained_variance(batch.old_values, value_targets, ranks)
-        if self.config.auxiliary_interval:  # Ahead of an update function, which may change the batch.
-            self.auxiliary.keep(batch, agent.reward_scale)
-
-        remake = partial(targets.make_batch, rollout, step, again=True)
-        learner = Learner(agent, self.fitter, targets, self.collector.envs, ranks, step, remake)
-        with ranks.sync_errors():
-            returned = references.call_by_name(
-                self.config.update_function or ppo_update, {"config": self.config}, learner, batch
-            )
-            logged = checked_metrics(returned, self.config, "An update function")
-            if self.config.auxiliary_interval:
-                self.auxiliary.run_if_due(learner, agent.reward_scale)
-        measured = {"gradient_steps": self.fitter.gradient_steps, "explained_variance": explained}
-        metrics = self.fitter.metrics() | ranks.mean_by_name(logged) | measured
-        for name in hook_metrics.keys() & metrics.keys():
-            raise ranks.shared(InputError(f"The rollout hook and the update both log {name!r}. Rename one."))
-
-        agent.update_statistics(rollout, value_targets, ranks)  # Only now, so that the update saw what the policy had.
-        targets.last_metrics = metrics
-        return metrics | self.fitter.scheduled | hook_metrics
+    def restore(self, state: dict[str, Any]) -> list[str]:
+        """Go on from a merged state. Return the reasons why any envs had to begin a fresh episode."""
+        count = len(state["user_states"])
+        if count not in (1, self.ranks.count):
+            raise InputError(f"Each of {count} workers has a learner.state of its own. Resume with --workers {count}.")
+        self.episode_log.restore(state["tally"])
+        self.learner.restore_optimizers(state["optimizers"])
+        self.learner.state = state["user_states"][self.ranks.index % count]
+        self.learner.metrics = state["last_metrics"]
+        self._auxiliary.restore(state["auxiliary"], self.ranks.index, self.ranks.count)
+        return self.collector.restore(state["envs"])

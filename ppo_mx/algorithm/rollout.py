@@ -1,41 +1,22 @@
-"""The rollout as a hook and an advantage function see it."""
+"""The rollout: storing its steps, estimating its values and advantages, and flattening it into a batch.
 
-from collections.abc import Collection, Mapping, Sequence
+These are functions and not methods, since any name on a `Rollout` may be a field of the user's.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ppo_mx.algorithm.transitions import Transitions
-from ppo_mx.arrays import MASKS, Arrays, frozen, ungrouped
-from ppo_mx.errors import InputError, RunError
-from ppo_mx.fields import Fields
+from ppo_mx.arrays import MASKS, Arrays, Batch, Fields, as_batch, frozen, is_numeric, row_count, take, ungrouped, whole_names
+from ppo_mx.config import Config
+from ppo_mx.envs.interface import Steps
+from ppo_mx.errors import InputError
 
-TABLES = ("actions", "outputs", "values", "next_values", "rewards", "terminated", "ended", "times", "valid")
-
-
-def _joined(tables: list[np.ndarray]) -> np.ndarray:
-    """The ranks' envs side by side. Rollouts of whole episodes differ in length."""
-    if len(tables) == 1:
-        return tables[0].view()
-    longest = max(map(len, tables))
-    return np.hstack([np.pad(table, [(0, longest - len(table))] + [(0, 0)] * (table.ndim - 1)) for table in tables])
-
-
-def _following(parts: Sequence[Transitions], name: str) -> np.ndarray:
-    return _joined([part.following(name) for part in parts])
-
-
-def _dense(key: str, table: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    places = [place for place, value in np.ndenumerate(table) if valid[place] and value is not None]
-    shapes = {table[place].shape for place in places}
-    if len(shapes) > 1:
-        raise InputError(f"info[{key!r}] must keep one shape, but it has had {' and '.join(map(str, shapes))}.")
-    dense = np.full((*table.shape, *next(iter(shapes), ())), np.nan)
-    dense[~valid] = 0
-    for place in places:
-        dense[place] = table[place]
-    return dense
+TARGETS = ("advantages", "value_targets")
+Place = tuple[int, int]
+"""A time and a row."""
 
 
 class Rollout(Fields):
@@ -46,7 +27,7 @@ class Rollout(Fields):
     """
 
     observations: Any
-    """Not yet normalised. Pictures are (channels, height, width), and anything else is a vector."""
+    """Not yet normalised. Images are (channels, height, width), and anything else is a vector."""
     next_observations: Any
     """What followed each step, before any reset."""
     actions: np.ndarray
@@ -74,48 +55,299 @@ class Rollout(Fields):
     states: np.ndarray
     """With memory, the state before each step. `next_states` has the one after it."""
 
-    def __init__(self, parts: Sequence[Transitions], reserved: Collection[str], value_scale: float = 1.0) -> None:
-        arrays = {name: _joined([part.inputs[name] for part in parts]) for name in parts[0].inputs}
-        arrays |= {name: _joined([getattr(part, name) for part in parts]) for name in TABLES}
-        arrays |= {name: arrays[name] * value_scale for name in ("values", "next_values")}
-        infos = {
-            key: _dense(key, _joined([part.infos[key] for part in parts]), arrays["valid"]) for key in parts[0].infos
-        }
-        successors = {f"next_{name}": partial(_following, parts, name) for name in parts[0].inputs if name != MASKS}
-        super().__init__({**frozen(arrays), **successors, "rewards": arrays["rewards"].copy(), "info": infos})
-        self._parts, self._changed = parts, {"rewards": None}
-        self._reserved = {*reserved, *self} - {"rewards", "next_observations"}
-        for name, array in parts[0].added.items():
-            self._arrays[name] = _joined([part.added[name] for part in parts]) if array.ndim else array
+    def __init__(self, horizon: int, inputs: Arrays, info_keys: Sequence[str] = ()) -> None:
+        shape = (horizon, row_count(inputs))
+        super().__init__({name: np.zeros(shape, bool) for name in ("terminated", "ended", "valid")})
+        self._arrays["rewards"] = np.zeros(shape)
+        self._input_names = list(inputs)
+        # What followed each step whose successor is not the next time's input: at an episode's end, and at the last.
+        self._successors: dict[Place, Arrays] = {}
+        # Tables of objects, with None where a step's info lacked the key.
+        self._infos = {key: np.full(shape, None) for key in info_keys}
+        # The fields that go into the batch under their own names.
+        self._added = ["rewards"]
+        # The names that a user's function may not set, and those that it has set.
+        self._reserved: Collection[str] = ()
+        self._changed: list[str] = []
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name in self._reserved or not str(name).isidentifier():
             raise InputError(f"You may change a rollout's rewards and add fields of new names, but not {name!r}.")
-        shape = self.valid.shape
         for key, part in ungrouped({name: value}).items():
-            array, is_table = np.array(part), name in ("rewards", "advantages", "value_targets")
-            fits = array.shape == shape if is_table else not array.ndim or array.shape[:2] == shape
-            if not fits or array.dtype.kind not in "fiub":
-                raise InputError(
-                    f"The rollout's {name} must be numbers whose shape {'is' if is_table else 'begins with'} (T, N), "
-                    f"here {shape}, but they are {array.dtype} of shape {array.shape}."
-                )
-            self._arrays[key], self._changed[key] = array.astype(np.float64) if is_table else array, None
+            self._arrays[key] = _checked_field(name, np.array(part), self.valid.shape)
+            self._changed.append(key)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        (super().__setattr__ if name.startswith("_") else self.__setitem__)(name, value)
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            self[name] = value
 
-    def _changes(self, owner: str) -> list[Arrays]:
-        """For each rank."""
-        changed, valid = {name: self._arrays[name] for name in self._changed}, self.valid
-        for name, array in changed.items():
-            if array.dtype.kind == "f" and not np.isfinite(array[valid] if array.ndim else array).all():
-                gaps = [
-                    f" Some steps have no info[{key!r}]." for key, table in self.info.items() if np.isnan(table).any()
-                ]
-                raise RunError(f"{owner} left a NaN or infinite number in {name}.{''.join(gaps)}")
-        ends = np.cumsum([part.valid.shape[1] for part in self._parts])
-        return [
-            {name: array[:length, end - width : end] if array.ndim else array for name, array in changed.items()}
-            for end, (length, width) in zip(ends, (part.valid.shape for part in self._parts), strict=True)
-        ]
+
+def store(rollout: Rollout, time: int, arrays: Arrays) -> None:
+    """Store arrays that have an entry for every row: the policy's inputs, or its actions and outputs."""
+    tables = rollout._arrays
+    for name, array in arrays.items():
+        if time == 0:
+            tables[name] = np.zeros((len(tables["valid"]), *array.shape), array.dtype)
+        tables[name][time] = array
+
+
+def store_results(rollout: Rollout, time: int, rows: Any, steps: Steps) -> None:
+    """Store what the envs answered. `rows` picks the rows that were stepped."""
+    tables = rollout._arrays
+    tables["rewards"][time, rows] = steps.rewards
+    tables["terminated"][time, rows] = steps.terminated
+    if steps.valid is None:
+        tables["valid"][time, rows] = True
+    else:
+        tables["valid"][time, rows] = steps.valid
+    if not steps.last_observations and not rollout._infos:
+        return
+
+    row_numbers = np.arange(tables["valid"].shape[1])[rows].tolist()
+    for index, last in steps.last_observations.items():
+        tables["ended"][time, row_numbers[index]] = True
+        rollout._successors[time, row_numbers[index]] = last
+    for index, info in enumerate(steps.infos):
+        for key, value in info.items():
+            rollout._infos[key][time, row_numbers[index]] = value
+
+
+def finish(rollout: Rollout, length: int, next_inputs: Arrays, times: np.ndarray) -> np.ndarray:
+    """Close a rollout after `length` steps. `times` counts each row's steps into its episode, as the rollout began.
+
+    Return those counts as they are now.
+    """
+    frozen({name: rollout._arrays[name] for name in rollout._input_names})
+    tables = take(rollout._arrays, slice(length))
+    valid = tables["valid"]
+
+    steps_taken = times + np.cumsum(valid, axis=0)
+    times_after = steps_taken - np.maximum.accumulate(steps_taken * tables["ended"], axis=0)
+    tables["times"] = np.vstack([times, times_after[:-1]])
+    tables["rewards"] = tables["rewards"] * valid
+    tables["ended"] = (tables["ended"] | tables["terminated"]) & valid
+    tables["terminated"] = tables["terminated"] & valid
+
+    last_inputs = {name: array.copy() for name, array in next_inputs.items()}
+    for row in np.flatnonzero(valid[-1]).tolist():
+        rollout._successors.setdefault((length - 1, row), take(last_inputs, row))
+
+    rollout._arrays = tables
+    rollout._infos = take(rollout._infos, slice(length))
+    _add_derived_fields(rollout)
+    return times_after[-1]
+
+
+def with_values(
+    rollout: Rollout, estimate: Callable[[Arrays, np.ndarray], np.ndarray], refresh: bool = False
+) -> Rollout:
+    """Return the rollout with the values of each step and of its true successor.
+
+    `estimate` maps inputs and times to values. Any values that acting gave are kept, unless `refresh` is set.
+    """
+    if "values" in rollout._arrays and not refresh:
+        values = rollout.values.astype(np.float64)
+    else:
+        values = np.zeros(rollout.valid.shape)
+        values[rollout.valid] = estimate(flat_inputs(rollout), flat(rollout, rollout.times))
+
+    terminated = rollout.terminated
+    next_values = np.roll(values, -1, axis=0)
+    places = sorted(place for place in rollout._successors if not terminated[place])
+    if places:
+        inputs = {}
+        for name in _followed_inputs(rollout):
+            inputs[name] = np.array([rollout._successors[place][name] for place in places])
+        times, rows = np.transpose(places)
+        next_values[times, rows] = estimate(inputs, rollout.times[times, rows] + 1)
+    next_values[terminated] = 0
+    return rollout | {"values": values, "next_values": next_values}
+
+
+def gae_targets(rollout: Rollout, config: Config) -> dict[str, np.ndarray]:
+    """Return (T, N) `advantages` and `value_targets`. This is the default `advantage_function`.
+
+    Args:
+        rollout: Its rewards and values are in the learner's units, and so are the results.
+        config: It reads `gamma`, `gae_lambda`, `value_lambda` and `value_target`.
+    """
+    estimate = partial(
+        gae, rollout.rewards, rollout.values, rollout.next_values, rollout.terminated, rollout.ended, config.gamma
+    )
+    advantages = estimate(config.gae_lambda)
+    if config.value_target == "returns":
+        value_errors = estimate(1.0)
+    elif config.value_lambda is not None:
+        value_errors = estimate(config.value_lambda)
+    else:
+        value_errors = advantages
+    return {"advantages": advantages, "value_targets": rollout.values + value_errors}
+
+
+def gae(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminated: np.ndarray,
+    ended: np.ndarray,
+    gamma: float,
+    gae_lambda: float,
+) -> np.ndarray:
+    """Compute generalised advantages (Schulman et al. 2016, arXiv:1506.02438). All arrays are (T, N).
+
+    Args:
+        rewards: In any units.
+        values: In the same units.
+        next_values: Those of the observations that truly followed, before any reset.
+        terminated: True where the next value does not count.
+        ended: True where an episode ended. Nothing is carried back over such a step.
+        gamma: The discount.
+        gae_lambda: With 1, advantage + value is the bootstrapped discounted return.
+    """
+    shapes = {array.shape for array in (rewards, values, next_values, terminated, ended)}
+    if len(shapes) != 1 or rewards.ndim != 2:
+        raise InputError(f"gae takes arrays of one shape (T, N), but these have {shapes}.")
+    advantages = rewards.astype(np.float64) + gamma * np.where(terminated, 0.0, next_values) - values
+    carried = np.where(ended, 0.0, gamma * gae_lambda)
+    for time in reversed(range(len(rewards) - 1)):
+        advantages[time] += carried[time] * advantages[time + 1]
+    return advantages
+
+
+def with_fields(rollout: Rollout, fields: Arrays) -> Rollout:
+    """Return the rollout with new or changed fields, which will go into the batch."""
+    changed = rollout | fields
+    changed._added = list(dict.fromkeys([*rollout._added, *fields]))
+    return changed
+
+
+def to_batch(rollout: Rollout) -> Batch:
+    """Return the rollout's valid steps as a batch, with one row for each."""
+    tables = {"actions": rollout.actions, "old_outputs": rollout.outputs, "old_values": rollout.values}
+    for name in rollout._added:
+        tables[name] = rollout._arrays[name]
+    arrays = {}
+    for name, table in tables.items():
+        if table.ndim:
+            arrays[name] = flat(rollout, table).copy()
+        else:
+            arrays[name] = np.full(rollout.valid.sum(), table)
+    return as_batch(arrays | frozen(flat_inputs(rollout)))
+
+
+def flat(rollout: Rollout, table: np.ndarray) -> np.ndarray:
+    """Return the valid steps of a (T, N, ...) table as (B, ...). The frames of a full rollout are not copied."""
+    valid = rollout._arrays["valid"]
+    if valid.all():
+        return table.reshape(valid.size, *table.shape[2:])
+    return table[valid]
+
+
+def flat_inputs(rollout: Rollout) -> Arrays:
+    """Return what the policy acted on in each valid step: observations, and any masks and states."""
+    return {name: flat(rollout, rollout._arrays[name]) for name in rollout._input_names}
+
+
+# The rest serves a user's rollout hook and advantage function.
+
+
+def editable_view(shards: Sequence[Rollout], reserved: Collection[str]) -> Rollout:
+    """Join the ranks' rollouts side by side. Only the rewards and the added fields of the result can be changed."""
+    first = shards[0]
+    view = first | {}
+    for name, table in first._arrays.items():
+        if isinstance(table, np.ndarray) and table.ndim:
+            view._arrays[name] = _side_by_side([shard._arrays[name] for shard in shards])
+            view._arrays[name].flags.writeable = name in first._added
+    view._arrays["rewards"] = view.rewards.copy()
+
+    view._infos = {}
+    for key in first._infos:
+        view._infos[key] = _side_by_side([shard._infos[key] for shard in shards])
+    view._successors = {}
+    first_row = 0
+    for shard in shards:
+        for (time, row), successor in shard._successors.items():
+            view._successors[time, first_row + row] = successor
+        first_row += shard.valid.shape[1]
+    _add_derived_fields(view)
+
+    own_names = set(view) - set(whole_names(first._added))
+    view._reserved = {*reserved, *own_names} - {"rewards", "next_observations"}
+    view._changed = ["rewards"]
+    return view
+
+
+def changed_fields(view: Rollout) -> Arrays:
+    """Return the rewards of an `editable_view`, and the fields that have been set on it."""
+    return {name: view._arrays[name] for name in view._changed}
+
+
+def _side_by_side(tables: list[np.ndarray]) -> np.ndarray:
+    """Join tables along their rows. Rollouts of whole episodes differ in length, so the shorter are padded."""
+    if len(tables) == 1:
+        return tables[0].view()
+    longest = max(len(table) for table in tables)
+    padded = []
+    for table in tables:
+        padding = np.zeros((table.ndim, 2), int)
+        padding[0, 1] = longest - len(table)
+        padded.append(np.pad(table, padding))
+    return np.hstack(padded)
+
+
+def _checked_field(name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Return a user's array as the rollout keeps it, or refuse it. `shape` is (T, N)."""
+    is_ours = name == "rewards" or name in TARGETS
+    if is_ours:
+        rule = "is"
+        fits = array.shape == shape
+    else:
+        rule = "begins with"
+        fits = array.ndim == 0 or array.shape[:2] == shape
+    if not fits or not is_numeric(array):
+        raise InputError(
+            f"The rollout's {name} must be numbers whose shape {rule} (T, N), here {shape}, "
+            f"but they are {array.dtype} of shape {array.shape}."
+        )
+    if is_ours:
+        return array.astype(np.float64)
+    return array
+
+
+def _followed_inputs(rollout: Rollout) -> list[str]:
+    """Return the names of the inputs that a successor has."""
+    return [name for name in rollout._input_names if name != MASKS]
+
+
+def _add_derived_fields(rollout: Rollout) -> None:
+    """Add `info`, and `next_observations` and its like, which are made only if they are read."""
+    tables = rollout._arrays
+    tables["info"] = {key: _info_table(key, table, tables["valid"]) for key, table in rollout._infos.items()}
+    for name in _followed_inputs(rollout):
+        if f"next_{name}" not in rollout._added:
+            tables[f"next_{name}"] = partial(_following, name, tables[name], rollout._successors)
+
+
+def _following(name: str, table: np.ndarray, successors: Mapping[Place, Arrays]) -> np.ndarray:
+    """Return an input as it was after each step, and before any reset."""
+    following = np.roll(table, -1, axis=0)
+    for place, successor in successors.items():
+        following[place] = successor[name]
+    return following
+
+
+def _info_table(key: str, objects: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """Return a table of infos as numbers: NaN where a step lacked the key, and 0 where there was no step."""
+    places = [place for place, value in np.ndenumerate(objects) if valid[place] and value is not None]
+    shapes = {objects[place].shape for place in places}
+    if len(shapes) > 1:
+        raise InputError(f"info[{key!r}] must keep one shape, but it has had {' and '.join(map(str, shapes))}.")
+    shape = next(iter(shapes), ())
+    table = np.full(objects.shape + shape, np.nan)
+    table[~valid] = 0
+    for place in places:
+        table[place] = objects[place]
+    return table

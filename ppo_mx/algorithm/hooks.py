@@ -1,0 +1,147 @@
+"""Calling the user's rollout hook, advantage function and update function.
+
+The first two run once, on the leader, and see all envs however many workers collected them.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ppo_mx import seeds, trees
+from ppo_mx.algorithm.agent import Agent
+from ppo_mx.algorithm.learner import Learner
+from ppo_mx.algorithm.loss_data import OUR_FIELDS
+from ppo_mx.algorithm.metrics import checked_metrics
+from ppo_mx.algorithm.rollout import TARGETS, Rollout, changed_fields, editable_view, with_fields
+from ppo_mx.arrays import Arrays, Batch, frozen, take
+from ppo_mx.config import references
+from ppo_mx.errors import InputError, RunError
+from ppo_mx.parallel.ranks import Ranks
+
+USER_FUNCTIONS = ("rollout_hook", "advantage_function", "update_function", "loss_function")
+"""The settings that replace a step of an iteration."""
+
+
+class Hooks:
+    """Hands the user's functions their arguments, and checks what they give back."""
+
+    def __init__(self, agent: Agent, learner: Learner, ranks: Ranks) -> None:
+        self._agent = agent
+        self._config: Any = agent.config
+        self._learner = learner
+        self._ranks = ranks
+        self._reserved = {*OUR_FIELDS, *learner.scheduled}
+
+    def seeded_globals(self) -> AbstractContextManager[None]:
+        """Seed `np.random` and `random` within a block, if any of the user's functions will run."""
+        if any(getattr(self._config, name) for name in USER_FUNCTIONS):
+            return seeds.seeded_globals(self._config.seed, self._learner.step)
+        return nullcontext()
+
+    def run_rollout_hook(self, rollout: Rollout) -> tuple[Rollout, dict[str, float]]:
+        """Return the rollout as any hook has changed it, and the numbers that the hook wants logged."""
+        if self._config.rollout_hook is None:
+            return rollout, {}
+        fields, metrics = self._run_on_leader(self._call_rollout_hook, rollout)
+        fields["rewards"] = np.where(rollout.valid, fields["rewards"], 0)
+        return with_fields(rollout, fields), metrics
+
+    def _call_rollout_hook(self, shards: list[Rollout]) -> list[tuple[Arrays, dict[str, float]]]:
+        scale = self._agent.reward_scale  # A hook works in the env's units.
+        view = editable_view(shards, self._reserved)
+        view |= frozen({"values": view.values * scale, "next_values": view.next_values * scale})
+        offered = self._offered_arguments(self._learner.state, seeds.Stream.ROLLOUT_HOOK, scale)
+        returned = references.call_by_name(self._config.rollout_hook, offered, view)
+        metrics = checked_metrics(returned, self._config, "A rollout hook changes the rollout in place, and")
+        return [(fields, metrics) for fields in _split_changes(view, shards, "The rollout hook")]
+
+    def run_advantage_function(self, rollout: Rollout, refresh: bool) -> Arrays:
+        """Return the advantages, value targets and further fields that the user's function makes."""
+        state = self._learner.state
+        if refresh:  # The user's state must not advance a second time.
+            state = trees.copied(state, "state")
+        return self._run_on_leader(partial(self._call_advantage_function, state), rollout)
+
+    def _call_advantage_function(self, state: dict[str, Any], shards: list[Rollout]) -> list[Arrays]:
+        view = editable_view(shards, self._reserved - set(TARGETS))
+        offered = self._offered_arguments(state, seeds.Stream.ADVANTAGES)
+        targets = references.call_by_name(self._config.advantage_function, offered, view)
+        if not isinstance(targets, Mapping) or not all(name in targets for name in TARGETS):
+            raise InputError('advantage_function must return a dict with "advantages" and "value_targets".')
+        for name, table in targets.items():
+            view[name] = table
+        return _split_changes(view, shards, "The advantage function")
+
+    def run_update_function(self, batch: Batch) -> dict[str, float]:
+        """Run the user's update on this rank's batch, and return the numbers that it wants logged."""
+        offered = {"config": self._config}
+        returned = references.call_by_name(self._config.update_function, offered, self._learner, batch)
+        return checked_metrics(returned, self._config, "An update function")
+
+    def refuse_shared_names(self, hook_metrics: Mapping[str, Any], update_metrics: Mapping[str, Any]) -> None:
+        for name in hook_metrics:
+            if name in update_metrics:
+                raise self._ranks.shared(InputError(f"The rollout hook and the update both log {name!r}. Rename one."))
+
+    def _offered_arguments(self, state: dict[str, Any], stream: seeds.Stream, scale: float = 1.0) -> dict[str, Any]:
+        """Return what a hook or an advantage function may ask for by name."""
+        return {
+            "state": state,
+            "config": self._config,
+            "step": self._learner.step,
+            "metrics": dict(self._learner.metrics),
+            "scheduled": self._learner.scheduled,
+            "rng": seeds.generator(self._config.seed, stream, self._learner.step),
+            "predict": partial(self._agent.predict, value_scale=scale),
+        }
+
+    def _run_on_leader(self, call: Callable[[list[Rollout]], list[Any]], rollout: Rollout) -> Any:
+        """Give `call` all ranks' rollouts, and return this rank's result.
+
+        What the call changes in the user's state is changed on every rank.
+        """
+        if self._ranks.count == 1:
+            return call([rollout])[0]
+        state = self._learner.state
+        shards = self._ranks.gather_on_leader(rollout)
+        messages = []
+        with self._ranks.sync_errors():
+            if self._ranks.is_leader:
+                before = trees.copied(state, "state")
+                results = call(shards)
+                after = trees.copied(state, "state")
+                changed = {}
+                for key, item in after.items():
+                    if key not in before or not trees.same(before[key], item):
+                        changed[key] = item
+                messages = [(result, changed, before.keys() - after.keys()) for result in results]
+        result, changed, removed = self._ranks.scatter(messages)
+        if not self._ranks.is_leader:
+            state.update(changed)
+            for key in removed:
+                state.pop(key, None)
+        return result
+
+
+def _split_changes(view: Rollout, shards: list[Rollout], owner: str) -> list[Arrays]:
+    """Check the fields that a user's function has set, and return each rank's rows of them."""
+    fields = changed_fields(view)
+    floats = {name: array for name, array in fields.items() if array.dtype.kind == "f"}
+    for name, array in take(floats, view.valid).items():
+        if not np.isfinite(array).all():
+            message = f"{owner} left a NaN or infinite number in {name}."
+            for key, table in view.info.items():
+                if np.isnan(table).any():
+                    message += f" Some steps have no info[{key!r}]."
+            raise RunError(message)
+
+    split = []
+    first_row = 0
+    for shard in shards:
+        length, width = shard.valid.shape
+        split.append(take(fields, np.s_[:length, first_row : first_row + width]))
+        first_row += width
+    return split

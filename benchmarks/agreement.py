@@ -14,12 +14,12 @@ from benchmarks.measure import preset_config, print_table
 from benchmarks.speed import install_peer
 from ppo_mx import ppo_loss
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.fitting import MAIN
+from ppo_mx.algorithm.collector import plan_envs
+from ppo_mx.algorithm.learner import MAIN_OPTIMIZER
 from ppo_mx.algorithm.ppo import PPO
-from ppo_mx.algorithm.targets import fill_values
+from ppo_mx.algorithm.rollout import with_values
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.envs.open import open_envs
-from ppo_mx.run.trainer import plan_envs
 
 # The two Adams add their epsilon on opposite sides of the bias correction, which has faded by this step.
 ADAM_STEP = 100_000
@@ -38,30 +38,28 @@ def our_update(experiment: Experiment, adam_step: int) -> tuple[dict[str, Any], 
         agent = Agent(config, envs.spaces)
         agent.model.initialize(SEED)
         ppo = PPO(agent, envs, agent.runtime)
-        ppo.collector.start()
+        ppo.start()
         rollout = ppo.collector.collect(np.random.default_rng(SEED), 0.0, 0)
-    fill_values(rollout, agent)
-    batch = ppo.targets.make_batch(rollout, 0)
+    batch = ppo.make_batch(with_values(rollout, agent.values))
     layers = ("trunk.0", "trunk.1", "trunk.2", "trunk.3", "policy_head", "value_head")
     names = [f"network.{layer}.{kind}" for layer in layers for kind in ("weight", "bias")]
     inputs = {
         "weights": flat_weights(agent, names),
         "adam_step": adam_step,
         "order": np.random.default_rng(SEED).permutation(rollout.valid.size),
-        "successors": rollout.following("observations")[-1],
-        **rollout.inputs,
-        **{name: getattr(rollout, name) for name in ("actions", "rewards", "ended")},
+        "successors": rollout.next_observations[-1],
+        **{name: rollout[name] for name in ("observations", "actions", "rewards", "ended")},
     }
-    optimizer = ppo.fitter.optimizers[MAIN]
+    optimizer = ppo.learner.optimizers[MAIN_OPTIMIZER]
     optimizer.restore(optimizer.state() | {"count": adam_step})
-    ppo.fitter.begin(0, np.random.default_rng(SEED))
-    ppo.fitter.fit(ppo_loss, batch, {})
+    ppo.learner.begin_iteration(0, np.random.default_rng(SEED))
+    ppo.learner.fit(ppo_loss, batch)
     change = flat_weights(agent, names) - inputs["weights"]
     return inputs, {"advantages": batch["advantages"], "value_targets": batch["value_targets"], "weight_change": change}
 
 
 def main(adam_step: int = ADAM_STEP, peer_venv: Path = Path(".venv-peer")) -> None:
-    """Print how far apart the two results are, as a share of the norm of the peer's."""
+    """Print how far apart the two results are, as a fraction of the norm of the peer's."""
     python = install_peer(peer_venv)
     # One epoch: later on, rounding puts single samples on different sides of the clip.
     experiment = Experiment(preset_config("breakout-standard").replace(epochs=1))

@@ -14,13 +14,13 @@ import numpy as np
 
 from benchmarks.measure import preset_config, print_table
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.cli.flags import parse_settings
+from ppo_mx.algorithm.collector import plan_envs
+from ppo_mx.cli.parser import parse_settings
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.envs.open import open_envs
 from ppo_mx.parallel.hardware import core_count, cpu_flags, limited_threads
-from ppo_mx.run.trainer import plan_envs
-from ppo_mx.runtime.compiled.frames import BFLOAT16
 from ppo_mx.runtime.engine import mx
+from ppo_mx.runtime.frames import BFLOAT16
 from ppo_mx.runtime.graph import Graph
 
 SIDE, STRETCHES, SECONDS = 1024, 8, 0.3

@@ -12,10 +12,10 @@ import numpy as np
 from ppo_mx.arrays import Shapes, Tensor
 from ppo_mx.distributions import Distribution
 from ppo_mx.errors import InputError, RunError
-from ppo_mx.runtime import open_runtime
+from ppo_mx.runtime import Runtime, open_runtime
 from ppo_mx.runtime.engine import mx
-from ppo_mx.runtime.interface import Runtime
 from ppo_mx.runtime.model import Function, Model
+from ppo_mx.runtime.model import _without_prints_and_breakpoints as without_prints_and_breakpoints  # SHIM
 
 ILLEGAL_LOGIT = -1e9  # Finite, since 0 x infinity would make the entropy NaN.
 NOISE = "noise:"
@@ -214,7 +214,7 @@ def _row_sums(F: Any, table: Tensor) -> Tensor:
 
 
 class Sampler:
-    """Draws from a continuous distribution. A policy file holds its `sample`, `deterministic` and `squash` as a graph."""
+    """Draws from a continuous distribution. A policy file holds the methods that it calls as a graph."""
 
     def __init__(self, distribution: Distribution, eager: bool = False) -> None:
         self.distribution = distribution
@@ -314,6 +314,6 @@ class Sampler:
         traces = []
         for method in methods:
             # A method that cannot be traced is in no graph. It runs eagerly or never, or fails where it is used.
-            with mx.name.NameManager(), undisturbed(), suppress(Exception):
+            with mx.name.NameManager(), without_prints_and_breakpoints(), suppress(Exception):
                 traces.append(method().tojson())
         return "".join(traces)

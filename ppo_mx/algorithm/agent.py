@@ -24,10 +24,9 @@ from ppo_mx.distributions import make_distribution
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.parallel.ranks import Ranks
-from ppo_mx.runtime import open_runtime
+from ppo_mx.runtime import Runtime, open_runtime
 from ppo_mx.runtime.engine import context, mx
 from ppo_mx.runtime.graph import draws_random_numbers
-from ppo_mx.runtime.interface import Runtime
 from ppo_mx.runtime.model import Model
 
 DISTINCT_EXAMPLES = 16

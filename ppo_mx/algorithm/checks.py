@@ -6,11 +6,9 @@ from ppo_mx.algorithm.action_distribution import ActionDistribution
 from ppo_mx.algorithm.loss import ValueHead
 from ppo_mx.arrays import MASKS, STATES, Arrays, Shapes, is_observation, take
 from ppo_mx.errors import InputError
-from ppo_mx.runtime import Compiled, Eager
-from ppo_mx.runtime.buffers import FlatArrays
-from ppo_mx.runtime.engine import mx, reason
+from ppo_mx.runtime import Compiled, Eager, Loss, Runtime
+from ppo_mx.runtime.engine import FlatArrays, mx, reason
 from ppo_mx.runtime.graph import Graph
-from ppo_mx.runtime.interface import Loss, Runtime
 from ppo_mx.runtime.model import Model
 
 SAMPLES = 7

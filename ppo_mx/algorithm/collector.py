@@ -17,7 +17,7 @@ from ppo_mx.envs.open import prefers_vector_env
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.parallel.ranks import ALONE, Ranks, split_evenly
-from ppo_mx.runtime.interface import Runtime
+from ppo_mx.runtime import Runtime
 
 ALL = slice(None)
 

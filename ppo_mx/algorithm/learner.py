@@ -19,7 +19,7 @@ from ppo_mx.parallel.ranks import ALONE, Ranks
 
 if TYPE_CHECKING:  # They import MXNet, which `import ppo_mx` must not.
     from ppo_mx.algorithm.agent import Agent
-    from ppo_mx.runtime.interface import Gradient, Runtime
+    from ppo_mx.runtime import Gradient, Runtime
     from ppo_mx.runtime.optimizers import ShardedOptimizer
 
 MAIN_OPTIMIZER = ""

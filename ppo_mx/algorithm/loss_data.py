@@ -31,10 +31,9 @@ from ppo_mx.arrays import (
 from ppo_mx.config import references
 from ppo_mx.config.schedules import highest
 from ppo_mx.errors import InputError
-from ppo_mx.runtime import open_runtime
+from ppo_mx.runtime import Forward, Gradient, Runtime, open_runtime
 from ppo_mx.runtime.engine import mx
 from ppo_mx.runtime.graph import draws_random_numbers
-from ppo_mx.runtime.interface import Forward, Gradient, Runtime
 from ppo_mx.runtime.memory import SEQUENCE_PLACES, SEQUENCE_ROWS
 from ppo_mx.runtime.model import Function, Model
 from ppo_mx.runtime.optimizers import ShardedOptimizer

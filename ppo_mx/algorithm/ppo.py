@@ -26,7 +26,7 @@ from ppo_mx.arrays import Batch
 from ppo_mx.envs.interface import Envs
 from ppo_mx.errors import InputError
 from ppo_mx.parallel.ranks import ALONE, Ranks
-from ppo_mx.runtime.interface import Runtime
+from ppo_mx.runtime import Runtime
 from ppo_mx.runtime.optimizers import merged
 
 

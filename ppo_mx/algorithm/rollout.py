@@ -9,7 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mx.arrays import MASKS, Arrays, Batch, Fields, as_batch, frozen, is_numeric, row_count, take, ungrouped, whole_names
+from ppo_mx.arrays import (
+    MASKS,
+    Arrays,
+    Batch,
+    Fields,
+    as_batch,
+    frozen,
+    is_numeric,
+    row_count,
+    take,
+    ungrouped,
+    whole_names,
+)
 from ppo_mx.config import Config
 from ppo_mx.envs.interface import Steps
 from ppo_mx.errors import InputError

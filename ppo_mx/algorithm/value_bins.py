@@ -48,7 +48,7 @@ class BinnedValue:
 
 
 def bin_values(bins: int) -> np.ndarray:
-    """Return the value that each bin stands for. Squaring adds a target's variance to its mean, so that is taken off."""
+    """Return what each bin stands for. Squaring adds a target's variance to its mean, so that is taken off."""
     width = 2 * OUTER_EDGE / bins
     centers = width * (np.arange(bins) - (bins - 1) / 2)
     return np.sign(centers) * ((np.abs(centers) + 1) ** 2 - 1 - width**2 * (DEVIATION**2 + 1 / 12))

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from ppo_mx import gae
-from ppo_mx.algorithm.advantages import explained_variance, standardize
+from ppo_mx.algorithm.metrics import explained_variance
+from ppo_mx.algorithm.minibatches import standardize
 
 
 def one_env(*columns):

@@ -6,10 +6,8 @@ import pytest
 import ppo_mx
 from helpers import assert_same_run, column, stop_at, tiny, toy, weights
 from ppo_mx import Batch, InputError
-from ppo_mx.algorithm.auxiliary import AuxiliaryPhase
-from ppo_mx.algorithm.loss import auxiliary_loss
-from ppo_mx.arrays import SEQUENCE_POSITIONS
-from ppo_mx.fields import Fields
+from ppo_mx.algorithm.auxiliary import AuxiliaryPhase, auxiliary_loss
+from ppo_mx.arrays import SEQUENCE_POSITIONS, Fields
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.runtime.engine import mx
 
@@ -25,35 +23,39 @@ def test_the_loss_by_hand(settings, error):
 
 class RecordingLearner:
     def __init__(self, **settings):
-        self.config, self.rng, self.lots = tiny(**settings), np.random.default_rng(0), []
+        self.config = tiny(**settings)
+        self.rng = np.random.default_rng(0)
+        self.reward_scale = 1
+        self.chunks = []
 
     def predict(self, observations, states):
-        return Fields({"outputs": observations + len(self.lots)})
+        return Fields({"outputs": observations + len(self.chunks)})
 
     def fit(self, loss, samples, epochs):
-        self.lots.append(samples)
+        self.chunks.append(samples)
 
 
 def test_each_epoch_mixes_every_sample_once_at_the_present_scale():
     phase, learner = AuxiliaryPhase(), RecordingLearner(auxiliary_interval=2, auxiliary_epochs=2)
     for rows, scale in ((np.arange(4.0), 1), (np.arange(4.0, 8), 2)):
-        assert not learner.lots
-        phase.keep(Batch(observations=rows, value_targets=rows / scale), scale)
-        phase.run_if_due(learner, scale)
-    assert [(lot.observations < 4).tolist() for lot in learner.lots] == [[True, True, False, False]] * 4
-    for epoch in (Batch.join(learner.lots[:2]), Batch.join(learner.lots[2:])):
+        assert not learner.chunks
+        learner.reward_scale = scale
+        phase.store(learner, Batch(observations=rows, value_targets=rows / scale))
+        phase.run_if_due(learner)
+    assert [(chunk.observations < 4).tolist() for chunk in learner.chunks] == [[True, True, False, False]] * 4
+    for epoch in (Batch.join(learner.chunks[:2]), Batch.join(learner.chunks[2:])):
         assert sorted(epoch.observations) == list(range(8))
         assert epoch.value_targets.tolist() == (epoch.observations / 2).tolist()
         assert epoch.old_outputs.tolist() == epoch.observations.tolist()
     assert phase.rollouts == []
 
 
-def test_a_sequence_stays_whole_and_no_lot_is_empty():
+def test_a_sequence_stays_whole_and_no_chunk_is_empty():
     phase, learner = AuxiliaryPhase(), RecordingLearner(auxiliary_interval=3, sequence_length=4)
     for rows in np.arange(12).reshape(3, 4):
-        phase.keep(Batch({SEQUENCE_POSITIONS: rows}, observations=rows, value_targets=rows), 1)
-    phase.run_if_due(learner, 1)
-    assert [lot.observations.tolist() for lot in learner.lots] == np.arange(12).reshape(3, 4).tolist()
+        phase.store(learner, Batch({SEQUENCE_POSITIONS: rows}, observations=rows, value_targets=rows))
+    phase.run_if_due(learner)
+    assert [chunk.observations.tolist() for chunk in learner.chunks] == np.arange(12).reshape(3, 4).tolist()
 
 
 def test_the_value_learns_while_the_policy_is_held(train):

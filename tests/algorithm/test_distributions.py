@@ -5,8 +5,7 @@ import pytest
 from scipy import integrate, stats
 
 from experiments.ideas.squashed_gaussian import SquashedGaussian
-from ppo_mx.algorithm.action_distribution import ActionDistribution
-from ppo_mx.algorithm.sampler import Sampler
+from ppo_mx.algorithm.action_distribution import ActionDistribution, Sampler
 from ppo_mx.distributions import Beta, Gaussian
 from ppo_mx.runtime.engine import mx
 

@@ -4,7 +4,7 @@ import pytest
 
 from ppo_mx import Config, ppo_loss
 from ppo_mx.algorithm import loss as losses
-from ppo_mx.fields import Fields
+from ppo_mx.arrays import Fields
 from ppo_mx.runtime.engine import mx
 
 nd = mx.nd
@@ -62,7 +62,11 @@ def test_value_error(value, delta, loss, gradient):
     ],
 )
 def test_clipped_value_loss_from_1_towards_3(value, delta, loss, gradient):
-    assert value_and_gradient(losses.clipped_value_loss, value, 1, 3, 0.5, huber_delta=delta) == (loss, gradient)
+    def clipped_loss(F, values, old_values, targets, clip_range):
+        data = Fields({"values": values, "value_targets": targets})
+        return losses.ScalarValue(delta).clipped_error(F, data, losses.clip_values(F, values, old_values, clip_range))
+
+    assert value_and_gradient(clipped_loss, value, 1, 3, 0.5) == (loss, gradient)
 
 
 def test_diagnostics():

@@ -5,12 +5,11 @@ import pytest
 import ppo_mx
 from helpers import (
     FRAMES,
-    collect,
+    collect_batch,
     collecting,
     column,
     flatten,
     learner,
-    make_batch,
     needs_bfloat16,
     tiny,
     toy,
@@ -18,7 +17,7 @@ from helpers import (
     weights,
 )
 from ppo_mx.networks import Memory, nn
-from ppo_mx.runtime.compiled import runtime as compiled
+from ppo_mx.runtime import compiled
 from ppo_mx.runtime.engine import mx
 from toy_envs import Toy
 
@@ -60,18 +59,18 @@ def summing(limit, horizon, layers=1, **settings):
 @pytest.mark.parametrize(("layers", "values"), [(1, [1, 2, 1, 2]), (2, [1, 3, 1, 3])])
 def test_each_layers_state_is_blank_at_an_episodes_start(layers, values):
     with summing(2, 4, layers) as (collector, agent):
-        assert make_batch(collect(collector), agent).old_values.tolist() == values
+        assert collect_batch(collector, agent).old_values.tolist() == values
 
 
 def test_a_cut_episode_bootstraps_from_the_state_before_the_reset():
     with summing(2, 3) as (collector, agent):
-        assert make_batch(collect(collector), agent)["value_targets"].tolist() == [1 + 2, 1 + 3, 1 + 2]
+        assert collect_batch(collector, agent)["value_targets"].tolist() == [1 + 2, 1 + 3, 1 + 2]
 
 
 @pytest.mark.parametrize("eager", [False, True])
 def test_padding_counts_in_nothing(eager):
     with summing(3, 4, standardize_advantages="none", eager=eager) as (collector, agent):
-        batch = make_batch(collect(collector), agent)
+        batch = collect_batch(collector, agent)
     metrics = update(learner(agent), batch | {"advantages": np.arange(1.0, 5), "value_targets": np.zeros(4)})
     assert (metrics["policy_loss"], metrics["value_loss"]) == pytest.approx((-2.5, (1 + 4 + 9 + 1) / 4))
 
@@ -88,10 +87,10 @@ def test_every_first_ratio_is_one(train, memory, settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("memory", ["lstm", "gru"])
-def test_the_fused_layer_matches_eager_cells_in_pieces_too(train, memory, monkeypatch):
+def test_the_fused_layer_matches_eager_cells_in_micro_batches_too(train, memory, monkeypatch):
     settings = {"memory": memory, "memory_size": 8, "sequence_length": 6, "optimizer": "sgd", "learning_rate": 0.3}
     expected = weights(train("eager", eager=True, **settings))
-    monkeypatch.setattr(compiled, "MAX_PIECE_ROWS", 8)
+    monkeypatch.setattr(compiled, "MAX_MICRO_BATCH_ROWS", 8)
     assert weights(train(**settings)) == pytest.approx(expected, abs=1e-4)
 
 

@@ -5,8 +5,13 @@ import pytest
 
 import ppo_mx
 from helpers import column, toy
-from ppo_mx.algorithm.baseline import FittedBaseline, features
-from ppo_mx.algorithm.normalization import ObservationNormalizer, RewardScaler, running_returns
+from ppo_mx.algorithm.normalization import (
+    FittedBaseline,
+    ObservationNormalizer,
+    RewardScaler,
+    baseline_features,
+    running_returns,
+)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -40,7 +45,7 @@ def test_reward_scale(returns, scale):
 
 
 def test_baseline_features():
-    assert features(np.array([[2, -30]]), np.array([50])).tolist() == [[2, -10, 4, 100, 0.5, 0.25, 0.125, 1]]
+    assert baseline_features(np.array([[2, -30]]), np.array([50])).tolist() == [[2, -10, 4, 100, 0.5, 0.25, 0.125, 1]]
 
 
 def test_ridge_fit_by_hand():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from helpers import collect, collecting, make_batch, tiny
+from helpers import collect_batch, collecting, tiny
 from toy_envs import Toy
 
 
@@ -33,7 +33,7 @@ def targets(flags, horizon, **settings):
             "outputs": np.zeros((len(inputs["observations"]), 2)),
             "values": inputs["observations"][:, 0] + shift,
         }
-        return make_batch(collect(collector), agent)["value_targets"]
+        return collect_batch(collector, agent)["value_targets"]
 
 
 @pytest.mark.parametrize("normalize", [False, True])

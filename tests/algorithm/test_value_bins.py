@@ -7,7 +7,7 @@ import ppo_mx
 from helpers import column, new_agent, tiny
 from ppo_mx import InputError, ppo_loss
 from ppo_mx.algorithm.value_bins import bin_values, target_histogram
-from ppo_mx.fields import Fields
+from ppo_mx.arrays import Fields
 from ppo_mx.networks import MlpActorCritic, nn
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.runtime.engine import mx

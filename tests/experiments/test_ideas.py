@@ -15,14 +15,14 @@ from experiments import ideas
 from experiments.ideas import adaptive_kl, drac, dual_clip, rnd
 from experiments.small_envs import Corridor
 from helpers import ROOT, TINY, TINY_FLAGS, assert_same_run, column, needs_bfloat16, stop_at, toy, weights
-from ppo_mx.algorithm.ppo import OPEN_STEPS
-from ppo_mx.fields import Fields
+from ppo_mx.algorithm.hooks import USER_FUNCTIONS
+from ppo_mx.arrays import Fields
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.runtime.engine import mx
 from two_workers import call_on_two_workers
 
 IDEAS = [module.name for module in pkgutil.iter_modules(ideas.__path__)]
-OF_THE_IDEA = ("env", "env_factory", "network_factory", "distribution", "step_info_keys", *OPEN_STEPS)
+OF_THE_IDEA = ("env", "env_factory", "network_factory", "distribution", "step_info_keys", *USER_FUNCTIONS)
 SOON = {
     "ppg": {"phase_iterations": 3, "auxiliary_epochs": 1},
     "redo": {"recycle_interval": 1, "dormancy": 0.5},

@@ -11,12 +11,14 @@ import pytest
 from gymnasium import spaces
 
 from command import PPO_MX
-from ppo_mx import Batch, Config, ppo_loss
+from ppo_mx import Config, ppo_loss
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.collector import Collector
-from ppo_mx.algorithm.fitting import Fitter
+from ppo_mx.algorithm.collector import Collector, plan_envs
+from ppo_mx.algorithm.learner import Learner
 from ppo_mx.algorithm.loss_data import OldLogProbs
-from ppo_mx.algorithm.targets import Targets, fill_values
+from ppo_mx.algorithm.ppo import PPO
+from ppo_mx.algorithm.rollout import with_values
+from ppo_mx.arrays import as_batch
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.schedules import scheduled_values
 from ppo_mx.envs.open import open_envs
@@ -24,7 +26,6 @@ from ppo_mx.envs.spaces import Spaces
 from ppo_mx.parallel.children import child_environment
 from ppo_mx.parallel.hardware import cpu_flags
 from ppo_mx.parallel.ranks import ALONE
-from ppo_mx.run.trainer import plan_envs
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.runtime import open_runtime
 
@@ -59,21 +60,20 @@ def random_batch(agent, size):
     values = agent.values(inputs, np.zeros(size))
     batch = inputs | {"actions": chosen["actions"], "old_outputs": chosen["outputs"], "old_values": values}
     batch |= dict(zip(["advantages", "value_targets", "rewards"], rng.normal(size=(3, size)), strict=True))
-    return Batch._of(batch | {"old_log_probs": OldLogProbs(agent)(batch, scheduled["epsilon"])})
+    return as_batch(batch | {"old_log_probs": OldLogProbs(agent)(batch, scheduled["epsilon"])})
 
 
 def learner(agent, bfloat16=False, ranks=ALONE):
-    return Fitter(agent, open_runtime(agent.model, agent.config.eager, bfloat16), ranks, lambda: False)
+    return Learner(agent, None, open_runtime(agent.model, agent.config.eager, bfloat16), ranks)
 
 
-def update(fitter, batch, learning_rate=1e-3, rng=None, loss=ppo_loss):
-    fitter.begin(0, rng or np.random.default_rng(0))
-    return fitter.fit(loss, batch, {"learning_rate": learning_rate})
+def update(learner, batch, learning_rate=1e-3, rng=None, loss=ppo_loss):
+    learner.begin_iteration(0, rng or np.random.default_rng(0))
+    return learner.fit(loss, batch, learning_rate=learning_rate)
 
 
-def make_batch(rollout, agent):
-    fill_values(rollout, agent)
-    return Targets(agent).make_batch(rollout, 0)
+def collect_batch(collector, agent):
+    return PPO(agent, collector.envs, agent.runtime).make_batch(with_values(collect(collector), agent.values))
 
 
 @contextmanager
@@ -88,7 +88,10 @@ def collecting(config):
 
 
 def collect(collector):
-    return collector.collect(np.random.default_rng(0), 0.0, 0)
+    """A rollout, with what a test wants to see of its inside as three more fields."""
+    rollout = collector.collect(np.random.default_rng(0), 0.0, 0)
+    inputs = {name: rollout[name] for name in collector.inputs}
+    return rollout | {"inputs": inputs, "successors": rollout._successors, "episodes": collector.episodes}
 
 
 def stop_at(step):

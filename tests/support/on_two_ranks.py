@@ -5,11 +5,10 @@ from numpy.testing import assert_allclose
 
 import ppo_mx
 from helpers import flatten, learner, new_agent, random_batch, tiny, update
-from ppo_mx.algorithm.baseline import FittedBaseline
 from ppo_mx.algorithm.minibatches import minibatches
-from ppo_mx.algorithm.normalization import RunningMoments
+from ppo_mx.algorithm.normalization import FittedBaseline, RunningMoments
+from ppo_mx.algorithm.ppo import PPO
 from ppo_mx.parallel.ranks import ALONE, Ranks
-from ppo_mx.run.trainer import Trainer
 from ppo_mx.runtime.optimizers import merged
 
 ranks = Ranks.of_mpi_job()
@@ -72,16 +71,16 @@ for optimizer in ("soap", "mxnet.optimizer:Adam"):
     update(resumed, batch)
     assert_allclose(flatten(agent.model.state()), flatten(alone.model.state()), atol=1e-4)
 
-iterate = Trainer.iterate
+iterate = PPO.iterate
 
 
-def iterate_and_compare(trainer):
-    result = iterate(trainer)
-    assert len(set(ranks.gather(flatten(trainer.agent.model.state()).tobytes()))) == 1
+def iterate_and_compare(self):
+    result = iterate(self)
+    assert len(set(ranks.gather(flatten(self.agent.model.state()).tobytes()))) == 1
     return result
 
 
-Trainer.iterate = iterate_and_compare
+PPO.iterate = iterate_and_compare
 # With minibatches of one sample, the rank that has fewer gets empty ones.
 config = tiny(num_envs=3, paths=5, minibatch_size=1, total_steps=10_000, eval_interval=10_000, eval_episodes=1)
 ppo_mx.train(config, "run", callbacks=[lambda iteration: iteration.step > 300 and iteration.stop()])

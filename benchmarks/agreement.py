@@ -32,7 +32,7 @@ def flat_weights(agent: Agent, names: list[str]) -> np.ndarray:
 
 
 def our_update(experiment: Experiment, adam_step: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """What the peer needs to repeat the update, and what it should find."""
+    """Return what the peer needs to repeat the update, and what it should find."""
     config = experiment.config
     with closing(open_envs(experiment, plan_envs(config))) as envs:
         agent = Agent(config, envs.spaces)
@@ -42,7 +42,9 @@ def our_update(experiment: Experiment, adam_step: int) -> tuple[dict[str, Any], 
         rollout = ppo.collector.collect(np.random.default_rng(SEED), 0.0, 0)
     batch = ppo.make_batch(with_values(rollout, agent.values))
     layers = ("trunk.0", "trunk.1", "trunk.2", "trunk.3", "policy_head", "value_head")
-    names = [f"network.{layer}.{kind}" for layer in layers for kind in ("weight", "bias")]
+    names = []
+    for layer in layers:
+        names += [f"network.{layer}.weight", f"network.{layer}.bias"]
     inputs = {
         "weights": flat_weights(agent, names),
         "adam_step": adam_step,
@@ -65,7 +67,8 @@ def main(adam_step: int = ADAM_STEP, peer_venv: Path = Path(".venv-peer")) -> No
     experiment = Experiment(preset_config("breakout-standard").replace(epochs=1))
     inputs, ours = our_update(experiment, adam_step)
     with tempfile.TemporaryDirectory() as folder:
-        asked, answered = Path(folder, "inputs.npz"), Path(folder, "results.npz")
+        asked = Path(folder, "inputs.npz")
+        answered = Path(folder, "results.npz")
         np.savez(asked, **inputs)
         script = Path(__file__).with_name("peer_update.py")
         subprocess.run([python, script, json.dumps(experiment.to_data()), asked, answered], check=True)

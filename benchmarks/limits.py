@@ -23,27 +23,35 @@ from ppo_mx.runtime.engine import mx
 from ppo_mx.runtime.frames import BFLOAT16
 from ppo_mx.runtime.graph import Graph
 
-SIDE, STRETCHES, SECONDS = 1024, 8, 0.3
+SIDE = 1024
+REPEATS = 8
+SECONDS = 0.3
+DTYPES = {"float32": "float32", "bfloat16": BFLOAT16}
 
 
 def operations_per_step(agent: Agent) -> float:
-    """Acting once, and for each epoch a pass forward and two back. The first layers have no input to pass back to."""
-    model, graph = agent.model, Graph(agent.model.symbol)
-    shapes = graph.shapes(model.shapes(1))
+    """Count the operations of acting once, and for each epoch of a pass forward and two back."""
+    graph = Graph(agent.model.symbol)
+    shapes = graph.shapes(agent.model.shapes(1))
     layers = [node for node in graph.nodes() if node.op in ("Convolution", "FullyConnected")]
-    after_a_layer, total = graph.dependents(layers), 0.0
+    after_a_layer = graph.dependents(layers)
+    total = 0.0
     for layer in layers:
         forward = 2 * math.prod(shapes[layer, 0]) * math.prod(shapes[layer.inputs[1]][1:])
-        total += forward * (1 + agent.config.epochs * (2 + (layer.inputs[0][0] in after_a_layer)))
+        passes = 3
+        if layer.inputs[0][0] not in after_a_layer:  # A first layer has no input to pass back to.
+            passes = 2
+        total += forward * (1 + agent.config.epochs * passes)
     return total
 
 
 def _rate(work: Callable[[], object], start_together: Barrier) -> float:
-    """Calls a second, in the fastest of several stretches."""
+    """Return the calls a second, in the fastest of several repeats."""
     rates = []
-    for _ in range(STRETCHES):
+    for _ in range(REPEATS):
         start_together.wait()
-        began, calls = perf_counter(), 0
+        began = perf_counter()
+        calls = 0
         while perf_counter() - began < SECONDS:
             work()
             calls += 1
@@ -52,35 +60,42 @@ def _rate(work: Callable[[], object], start_together: Barrier) -> float:
 
 
 def _operations_per_second(precision: str, start_together: Barrier) -> float:
-    """Of a large matrix product."""
-    matrix = mx.nd.amp_cast(mx.nd.ones((SIDE, SIDE)), dtype=BFLOAT16 if precision == "bfloat16" else precision)
+    """Measure the rate of a large matrix product."""
+    matrix = mx.nd.amp_cast(mx.nd.ones((SIDE, SIDE)), dtype=DTYPES[precision])
     product = functools.partial(mx.nd.FullyConnected, matrix, matrix, no_bias=True, num_hidden=SIDE)
     with mx.autograd.train_mode():
         return 2 * SIDE**3 * _rate(lambda: product().wait_to_read(), start_together)
 
 
 def _seconds_per_step(preset: str, flags: Sequence[str], start_together: Barrier) -> dict[str, float]:
-    """On one core: the env's, and the arithmetic's in each precision."""
+    """Measure a step on one core: the env's time, and the arithmetic's in each precision."""
     config = parse_settings(preset_config(preset), flags)
     with limited_threads(1), closing(open_envs(Experiment(config), plan_envs(config))) as envs:
-        rng, actions, everyone = np.random.default_rng(0), envs.spaces.actions, range(config.num_envs)
+        actions = envs.spaces.actions
+        everyone = range(config.num_envs)
         envs.reset()
-        samples = rng.integers([*actions.sizes, *[2] * actions.real_count], size=(100, config.num_envs, actions.width))
+        bounds = list(actions.sizes) + [2] * actions.real_count
+        samples = np.random.default_rng(0).integers(bounds, size=(100, config.num_envs, actions.width))
         rows = itertools.cycle(samples.astype(np.float32))
         env_seconds = 1 / (config.num_envs * _rate(lambda: envs.step(next(rows), everyone), start_together))
         operations = operations_per_step(Agent(config, envs.spaces))
-        narrow = ["bfloat16"] * ("avx512_bf16" in cpu_flags() and bool(envs.spaces.observations.images))
-        rates = {name: _operations_per_second(name, start_together) for name in ["float32", *narrow]}
+        precisions = ["float32"]
+        if "avx512_bf16" in cpu_flags() and envs.spaces.observations.images:
+            precisions.append("bfloat16")
+        rates = {name: _operations_per_second(name, start_together) for name in precisions}
     return {"env": env_seconds} | {name: operations / rate for name, rate in rates.items()}
 
 
 def print_limits(preset: str, flags: Sequence[str]) -> None:
-    """Cores may share their arithmetic units, so all of them are also timed at once."""
-    rows, processes = [], multiprocessing.get_context("spawn")
+    """Print the limits on one core and on all at once, since cores may share their arithmetic units."""
+    rows = []
+    processes = multiprocessing.get_context("spawn")
     for cores in sorted({1, core_count()}):
         with processes.Manager() as manager, processes.Pool(cores) as pool:
             each = pool.starmap(_seconds_per_step, [(preset, flags, manager.Barrier(cores))] * cores, chunksize=1)
-        seconds = {name: fmean(times[name] for times in each) for name in each[0]}
+        seconds = {}
+        for name in each[0]:
+            seconds[name] = fmean(times[name] for times in each)
         env = seconds.pop("env")
         rows += [
             [f"{name}, {cores} busy", f"{1e6 * env:.0f}", f"{1e6 * time:.0f}", f"{cores / (env + time):,.0f}"]

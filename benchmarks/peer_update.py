@@ -38,7 +38,8 @@ def main(settings: dict[str, Any], inputs: dict[str, np.ndarray], results_path: 
         moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
         agent.policy.optimizer.state[weight] = {"step": torch.tensor(float(inputs["adam_step"])), **moments}
     fill_buffer(agent, inputs)
-    advantages, value_targets = agent.rollout_buffer.advantages.flatten(), agent.rollout_buffer.returns.flatten()
+    advantages = agent.rollout_buffer.advantages.flatten()
+    value_targets = agent.rollout_buffer.returns.flatten()
     times, envs = np.divmod(inputs["order"], agent.n_envs)
     # The peer lays its samples out env by env.
     with mock.patch("numpy.random.permutation", return_value=envs * agent.n_steps + times):

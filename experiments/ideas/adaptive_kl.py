@@ -25,8 +25,11 @@ def kl_penalty_loss(F: Any, data: ppo_mx.LossData, config: AdaptiveKlConfig) -> 
 
 
 def next_beta(beta: float, kl: float, target: float) -> float:
-    factor = 2 if kl > 1.5 * target else 0.5 if kl < target / 1.5 else 1
-    return max(beta * factor, 1e-4)  # From there it can come back in time.
+    if kl > 1.5 * target:
+        beta *= 2
+    elif kl < target / 1.5:
+        beta /= 2
+    return max(beta, 1e-4)  # From there it can come back in time.
 
 
 def update(learner: ppo_mx.Learner, batch: ppo_mx.Batch) -> dict[str, float]:

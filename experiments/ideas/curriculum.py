@@ -18,11 +18,12 @@ class CurriculumConfig(ppo_mx.Config):
     first_start: int = Corridor.LENGTH - 2
     """The env's attribute `start` at first. With 0 this is plain PPO."""
     promotion: float = 0.8
-    """The start moves back once this share of a rollout's episodes has reached the goal."""
+    """The start moves back once this fraction of a rollout's episodes has reached the goal."""
 
 
 def mark_endings(rollout: ppo_mx.Rollout) -> None:
-    rollout.is_last, rollout.is_success = rollout.ended, rollout.terminated
+    rollout.is_last = rollout.ended
+    rollout.is_success = rollout.terminated
 
 
 def update(learner: ppo_mx.Learner, batch: ppo_mx.Batch) -> dict[str, float]:

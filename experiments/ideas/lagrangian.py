@@ -39,28 +39,34 @@ class WithCostValue(MlpActorCritic):
 
 
 def adapt_multiplier(rollout: ppo_mx.Rollout, state: dict[str, Any], config: LagrangianConfig) -> dict[str, float]:
-    running, totals = state.setdefault("running_costs", np.zeros(rollout.ended.shape[1])), []
+    running = state.setdefault("running_costs", np.zeros(rollout.ended.shape[1]))
+    totals = []
     for costs, ended in zip(rollout.info["cost"], rollout.ended, strict=True):
         running += costs
         totals += running[ended].tolist()
         running[ended] = 0
-    excess = np.mean(totals) - config.cost_limit if totals else 0.0
-    state["multiplier"] = max(state.get("multiplier", 0.0) + config.multiplier_rate * excess, 0.0)
+    state.setdefault("multiplier", 0.0)
+    if totals:
+        excess = np.mean(totals) - config.cost_limit
+        state["multiplier"] = max(state["multiplier"] + config.multiplier_rate * excess, 0.0)
     return {"multiplier": state["multiplier"]}
 
 
 def targets(rollout: ppo_mx.Rollout, config: LagrangianConfig, state: dict[str, Any], predict: Any) -> dict[str, Any]:
     values = predict(rollout.observations, rollout.get("states")).cost_values
     next_values = predict(rollout.next_observations, rollout.get("next_states")).cost_values
-    costs, flags = config.cost_scale * rollout.info["cost"], (rollout.terminated, rollout.ended)
-    cost_advantages = ppo_mx.gae(costs, values, next_values, *flags, config.gamma, config.gae_lambda)
-    plain, multiplier = ppo_mx.gae_targets(rollout, config), state["multiplier"]
-    advantages = (plain["advantages"] - multiplier * cost_advantages) / (1 + multiplier)
+    costs = config.cost_scale * rollout.info["cost"]
+    cost_advantages = ppo_mx.gae(
+        costs, values, next_values, rollout.terminated, rollout.ended, config.gamma, config.gae_lambda
+    )
+    plain = ppo_mx.gae_targets(rollout, config)
+    advantages = (plain["advantages"] - state["multiplier"] * cost_advantages) / (1 + state["multiplier"])
     return plain | {"advantages": advantages, "cost_targets": values + cost_advantages}
 
 
 def loss(F: Any, data: ppo_mx.LossData, config: LagrangianConfig) -> dict[str, Any]:
-    terms, error = ppo_mx.ppo_loss(F, data, config), F.square(data.cost_values - data.cost_targets)
+    terms = ppo_mx.ppo_loss(F, data, config)
+    error = F.square(data.cost_values - data.cost_targets)
     return terms | {"loss": terms["loss"] + data.value_weight * error, "cost_value_loss": error}
 
 

@@ -1,6 +1,6 @@
 """Recycling dormant neurons, ReDo (Sokar et al. 2023, arXiv:2302.12902).
 
-A unit is dormant if its mean activation is a small share of its layer's. Its incoming weights are drawn anew and its
+A unit is dormant if its mean activation is a small fraction of its layer's. Its incoming weights are drawn anew and its
 outgoing ones set to 0, so the network's outputs hardly change. The optimiser forgets both.
 
 The paper recycles in DQN, every 1,000 gradient steps. This does so in PPO, on the last rollout, every few iterations.
@@ -27,7 +27,7 @@ LAYERS = {
 @dataclass(frozen=True, kw_only=True)
 class RedoConfig(ppo_mx.Config):
     dormancy: float = 0.025
-    """A unit is dormant at or below this share of its layer's mean activation."""
+    """A unit is dormant at or below this fraction of its layer's mean activation."""
     recycle_interval: int = 10
     """Iterations between recyclings. With 0 this is plain PPO."""
 
@@ -37,28 +37,35 @@ class WithActivations(MlpActorCritic):
         super().__init__(num_outputs, activation="relu")
 
     def hybrid_forward(self, F: Any, observations: Any) -> tuple[Any, ...]:
-        policy, value = self.trunk[0](observations), self.value_trunk[0](observations)  # type: ignore[index]
-        hidden = policy, self.trunk[1](policy), value, self.value_trunk[1](value)  # type: ignore[index]
+        hidden = []
+        for trunk in (self.trunk, self.value_trunk):
+            first = trunk[0](observations)
+            hidden += [first, trunk[1](first)]
         return self.policy_head(hidden[1]), self.value_head(hidden[3]), {"activations": F.stack(*hidden, axis=1)}
 
 
 def recycle(learner: ppo_mx.Learner, dormant: np.ndarray) -> None:
-    """`dormant` is (layers, units)."""
+    """Draw the dormant units anew. `dormant` is a mask of (layers, units)."""
     weights = learner.weights()
     masks = {name: np.zeros(array.shape, bool) for name, array in weights.items()}
     for layer, units in zip(LAYERS, dormant, strict=True):
-        weight, bias = f"network.{layer}.weight", f"network.{layer}.bias"
+        weight = f"network.{layer}.weight"
+        bias = f"network.{layer}.bias"
         inputs = weights[weight].shape[1]
         weights[weight][units] = learner.rng.normal(0, np.sqrt(2 / max(weights[weight].shape)), (units.sum(), inputs))
-        weights[bias][units], masks[weight][units], masks[bias][units] = 0, True, True
+        weights[bias][units] = 0
+        masks[weight][units] = True
+        masks[bias][units] = True
     for reader, units in zip(LAYERS.values(), dormant, strict=True):
-        weights[f"network.{reader}.weight"][:, units], masks[f"network.{reader}.weight"][:, units] = 0, True
+        weights[f"network.{reader}.weight"][:, units] = 0
+        masks[f"network.{reader}.weight"][:, units] = True
     learner.set_weights(weights, reset_optimizer=masks)
 
 
 def update(learner: ppo_mx.Learner, batch: ppo_mx.Batch) -> dict[str, float]:
     ppo_mx.ppo_update(learner, batch)
-    config, activations = learner.config, learner.average(learner.predict(batch.observations).activations)
+    config = learner.config
+    activations = learner.average(learner.predict(batch.observations).activations)
     dormant = activations <= config.dormancy * activations.mean(axis=1, keepdims=True)
     learner.state["iterations"] = learner.state.get("iterations", 0) + 1
     if config.recycle_interval and learner.state["iterations"] % config.recycle_interval == 0:

@@ -14,6 +14,7 @@ from ppo_mx.distributions import Distribution
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.runtime import Runtime, open_runtime
 from ppo_mx.runtime.engine import mx
+from ppo_mx.runtime.graph import Graph
 from ppo_mx.runtime.model import Function, Model
 from ppo_mx.runtime.model import _without_prints_and_breakpoints as without_prints_and_breakpoints  # SHIM
 
@@ -314,6 +315,6 @@ class Sampler:
         traces = []
         for method in methods:
             # A method that cannot be traced is in no graph. It runs eagerly or never, or fails where it is used.
-            with mx.name.NameManager(), without_prints_and_breakpoints(), suppress(Exception):
-                traces.append(method().tojson())
+            with without_prints_and_breakpoints(), suppress(Exception):
+                traces.append(Graph(method()).to_json())
         return "".join(traces)

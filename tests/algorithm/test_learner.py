@@ -54,6 +54,22 @@ def test_rewards_and_values_share_their_units(train):
     assert column(run, "in_hook")[1:] == pytest.approx(column(run, "in_update")[1:], abs=1e-3)  # once a scale is known
 
 
+def test_the_reward_scale_gives_the_envs_units(train):
+    def update(learner, batch):
+        return {"reward": batch.rewards.mean() * learner.reward_scale, "scale": learner.reward_scale}
+
+    run = train(env=toy("Counter"), update_function=update, scale_rewards=True, gamma=1)
+    assert column(run, "reward") == pytest.approx([1, 1])
+    assert column(run, "scale") == pytest.approx([np.std([1, 2, 3, 4])] * 2)
+
+
+def test_a_learner_lets_go_of_the_rollout_after_the_update(train):
+    learners = []
+    train(update_function=lambda learner, batch: learners.append(learner))
+    with pytest.raises(InputError, match="only during an update"):
+        learners[0].refresh_targets()
+
+
 def test_the_steps_of_every_fit_are_counted_whichever_is_returned(train):
     def update(learner, batch):
         ppo_update(learner, batch)

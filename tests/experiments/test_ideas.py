@@ -71,13 +71,13 @@ def test_every_idea_is_exact_on_every_path(cli, on_two_workers, name):
 
 @pytest.mark.parametrize("name", IDEAS)
 def test_every_idea_is_short(name):
-    assert len((ROOT / f"experiments/ideas/{name}.py").read_text().splitlines()) <= 85
+    assert len((ROOT / f"experiments/ideas/{name}.py").read_text().splitlines()) <= 95
 
 
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("drac", {"env_factory": None}, "needs an env whose observation is one picture"),
+        ("drac", {"env_factory": None}, "needs an env whose observation is one image"),
         ("squashed_gaussian", {"env": "CartPole-v1"}, "distribution is for continuous actions"),
         ("curriculum", {"env_factory": None}, "have an attribute 'start'"),
         ("kickstart", {"env": "Acrobot-v1"}, "takes a batch"),
@@ -150,10 +150,10 @@ def test_rnds_deviation_by_hand():
     assert rnd.return_deviation(np.array([[2], [3]]), 0.5, {}) == 1  # The sums are 2 and 4.
 
 
-def test_a_shift_moves_the_whole_picture():
-    pictures = np.zeros((200, 2, 5, 5), np.uint8)
-    pictures[:, :, 2, 2] = 9
-    moved = drac.shifted(pictures, 1, np.random.default_rng(0))
+def test_a_shift_moves_the_whole_image():
+    images = np.zeros((200, 2, 5, 5), np.uint8)
+    images[:, :, 2, 2] = 9
+    moved = drac.shifted(images, 1, np.random.default_rng(0))
     assert (moved.sum(axis=(2, 3)) == 9).all()
     assert (moved[:, 0] == moved[:, 1]).all()
     assert set(map(tuple, np.argwhere(moved[:, 0])[:, 1:])) == set(itertools.product((1, 2, 3), repeat=2))

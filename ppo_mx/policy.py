@@ -10,7 +10,7 @@ from gymnasium import Space
 
 from ppo_mx.arrays import GLOBAL_STATE, MASKS, OBSERVATIONS, STATES, Arrays, Prediction, grouped, row_count
 from ppo_mx.config import Config
-from ppo_mx.envs.masks import encode_mask
+from ppo_mx.envs.actions import encode_mask
 from ppo_mx.envs.observations import ObservationError
 from ppo_mx.errors import InputError
 

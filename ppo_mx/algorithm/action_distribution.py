@@ -15,8 +15,7 @@ from ppo_mx.errors import InputError, RunError
 from ppo_mx.runtime import Runtime, open_runtime
 from ppo_mx.runtime.engine import mx
 from ppo_mx.runtime.graph import Graph
-from ppo_mx.runtime.model import Function, Model
-from ppo_mx.runtime.model import _without_prints_and_breakpoints as without_prints_and_breakpoints  # SHIM
+from ppo_mx.runtime.model import Function, Model, without_prints_and_breakpoints
 
 ILLEGAL_LOGIT = -1e9  # Finite, since 0 x infinity would make the entropy NaN.
 NOISE = "noise:"

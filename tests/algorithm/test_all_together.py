@@ -1,4 +1,4 @@
-"""Memory, masks, parts with a picture, and mixed actions, through every way of using a run."""
+"""Memory, masks, parts with an image, and mixed actions, through every way of using a run."""
 
 import imageio_ffmpeg
 import numpy as np

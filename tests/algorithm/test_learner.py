@@ -172,11 +172,9 @@ def test_a_python_number_that_changes_in_the_network_is_found_out(train):
 
 
 @pytest.mark.parametrize("settings", [{"normalize_pictures": True}, {"memory": "lstm", "memory_size": 4}], ids=str)
-def test_a_second_pass_on_the_same_pictures_gives_the_same_outputs(train_on, settings):
+def test_a_second_pass_on_the_same_images_gives_the_same_outputs(train_on, settings):
     def loss(F, data, config, network):
-        gaps = [
-            F.abs(network(pictures).values - data.values) for pictures in (data.observations, data.same_observations)
-        ]
+        gaps = [F.abs(network(images).values - data.values) for images in (data.observations, data.same_observations)]
         return ppo_loss(F, data, config) | {"gap": gaps[0] + gaps[1]}
 
     def update(learner, batch):
@@ -288,15 +286,15 @@ def failing_if_small(learner, batch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("update", "fault", "message"),
+    ("update", "error", "message"),
     [
         (setting_own_weights, InputError, "gave learner.set_weights different arguments"),
         (fitting_if_large, InputError, r"came to learner.fit\(ppo_loss\) and to the function's end"),
         (failing_if_small, RunError, "batch.typo"),
     ],
 )
-def test_workers_that_part_ways_are_stopped(train, tmp_path, update, fault, message):
-    with pytest.raises(fault, match=message):
+def test_workers_that_part_ways_are_stopped(train, tmp_path, update, error, message):
+    with pytest.raises(error, match=message):
         train(update_function=update, workers=2, num_envs=3)
     assert not (tmp_path / "run").exists()
 
@@ -373,11 +371,11 @@ def test_a_policy_predicts_for_the_envs_observations_and_for_a_rollouts(train):
 
 def test_a_cube_of_pixels_is_not_guessed_at(train_on):
     policy = ppo_mx.load(train_on(spaces.Box(0, 255, (4, 4, 4), np.uint8), picture_layout="channels_last"))
-    pictures = np.arange(64, dtype=np.uint8).reshape(1, 4, 4, 4)
+    images = np.arange(64, dtype=np.uint8).reshape(1, 4, 4, 4)
     with pytest.raises(InputError, match="from_rollout"):
-        policy.predict(pictures)
-    assert policy.predict(pictures, from_rollout=False).values == policy.value(pictures)
-    assert policy.predict(pictures.transpose(0, 3, 1, 2), from_rollout=True).values == policy.value(pictures)
+        policy.predict(images)
+    assert policy.predict(images, from_rollout=False).values == policy.value(images)
+    assert policy.predict(images.transpose(0, 3, 1, 2), from_rollout=True).values == policy.value(images)
 
 
 def test_sequences_are_found_in_any_selection_of_rows():

@@ -29,10 +29,10 @@ def test_residual_blocks_follow_the_convolutions():
 def test_a_residual_block_adds_to_its_input():
     block = ConvActorCritic(2, filters=(1,), kernels=(1,), strides=(1,), hidden_sizes=(), residual_blocks=1)
     block.initialize()
-    block.trunk(pictures := mx.nd.array([[[[1, 2]]]]))
+    block.trunk(images := mx.nd.array([[[[1, 2]]]]))
     for parameter in block.trunk.collect_params(".*weight").values():
         parameter.set_data(mx.nd.ones(parameter.shape))
-    assert block.trunk(pictures).asnumpy().ravel().tolist() == [1 + 6, 2 + 6]  # (1, 2), then (3, 3), then (6, 6)
+    assert block.trunk(images).asnumpy().ravel().tolist() == [1 + 6, 2 + 6]  # (1, 2), then (3, 3), then (6, 6)
 
 
 def test_settings_override_it():
@@ -55,7 +55,7 @@ def test_a_hybridized_block_scales_bytes_itself():
     assert values.asnumpy() == pytest.approx(expected.asnumpy().ravel(), rel=1e-4)
 
 
-def test_centering_removes_each_pictures_own_background():
+def test_centering_removes_each_images_own_background():
     signs = np.sign(np.arange(44) - 21.5) * np.ones((2, *FRAMES.shape))
     frames = np.array([60, 200]).reshape(2, 1, 1, 1) + 51 * signs
     block = ConvActorCritic(2, center=True)

@@ -73,7 +73,7 @@ class Broken(mx.optimizer.SGD):
     ],
     ids=["name", "shapes", "hook", "optimiser"],
 )
-def test_a_fault_shows_the_users_line_before_the_run(train, tmp_path, settings):
+def test_an_error_shows_the_users_line_before_the_run(train, tmp_path, settings):
     with pytest.raises((AttributeError, mx.MXNetError)) as caught:
         train(**settings)
     assert any("typo" in frame.line for frame in traceback.extract_tb(caught.tb))

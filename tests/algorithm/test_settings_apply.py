@@ -96,9 +96,9 @@ def test_evaluations_share_no_seed_with_training_or_each_other(cli, train, monke
     assert (len(periodic - {None}), len(final)) == (1, 1)  # An evaluation seeds its first episode.
 
 
-def test_it_learns_from_pictures(train):
+def test_it_learns_from_images(train):
     settings = {"conv_filters": (8, 8, 8), "hidden_sizes": 32, "num_envs": 8, "minibatch_size": 64}
     policy = ppo_mx.load(train(env=toy("Spot"), total_steps=2048, learning_rate=2e-3, **settings))
-    pictures = np.zeros((2, 1, 36, 36), np.uint8)
-    pictures[0, :, 8:16, 8:16] = pictures[1, :, 8:16, 20:28] = 255
-    assert policy.act(np.repeat(pictures, 50, axis=0)).reshape(2, 50).mean(axis=1) == pytest.approx([0, 1], abs=0.1)
+    images = np.zeros((2, 1, 36, 36), np.uint8)
+    images[0, :, 8:16, 8:16] = images[1, :, 8:16, 20:28] = 255
+    assert policy.act(np.repeat(images, 50, axis=0)).reshape(2, 50).mean(axis=1) == pytest.approx([0, 1], abs=0.1)

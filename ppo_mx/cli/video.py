@@ -16,10 +16,9 @@ from PIL import Image
 
 from ppo_mx import seeds
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.envs.in_process import open_in_process
 from ppo_mx.envs.interface import EnvPlan
-from ppo_mx.envs.layers import env_name
-from ppo_mx.envs.make import make_rendering_env
+from ppo_mx.envs.make import env_name, make_rendering_env
+from ppo_mx.envs.open import open_in_process
 from ppo_mx.errors import InputError
 from ppo_mx.run.announcement import announce_code
 from ppo_mx.run.evaluation import Group, naming_evaluation_errors

@@ -14,7 +14,7 @@ import numpy as np
 from ppo_mx.arrays import GLOBAL_STATE, MASKS, Arrays, concatenate, take
 from ppo_mx.config import Config
 from ppo_mx.envs.actions import combine_masks, given_masks
-from ppo_mx.envs.interface import Adapter, AdapterStep, EnvPlan, EpisodeEnd, read_episode_info, read_step_info
+from ppo_mx.envs.interface import Adapter, AdapterStep, EnvPlan, EpisodeEnds, read_episode_info, read_step_info
 from ppo_mx.envs.make import env_name, keeps_state, layers
 from ppo_mx.envs.nesting import leaves
 from ppo_mx.envs.spaces import Spaces
@@ -132,8 +132,9 @@ class SingleEnvAdapter(_EnvListAdapter):
         # What each env gave last.
         self._observations: list[Any] = [None] * len(envs)
         self._masks: list[Any] = [None] * len(envs)
-        self._terminated = [False] * len(envs)
         self._infos: list[dict[str, Any]] = [{}] * len(envs)
+        self._terminated: set[int] = set()
+        """The positions of the envs that terminated in the last step."""
 
     def _read_spaces(self, env: Any, known: Spaces | None) -> Spaces:
         if known:
@@ -152,6 +153,7 @@ class SingleEnvAdapter(_EnvListAdapter):
         learner_terminated = []
         step_infos = []
         done = []
+        self._terminated.clear()
         actions = self.spaces.actions.unpack(actions)
         for row, position in enumerate(positions):
             env = self._envs[position]
@@ -160,14 +162,17 @@ class SingleEnvAdapter(_EnvListAdapter):
                 check_result(env, "step", result)
             observation, reward, terminated, truncated, info = result
 
-            raw_reward, learner_reward = _read_rewards(env, reward, info)
-            raw_rewards.append(raw_reward)
+            learner_reward = reward
+            if type(reward) is not float or "learner_reward" in info:
+                reward, learner_reward = _read_rewards(env, reward, info)
+            raw_rewards.append(reward)
             learner_rewards.append(learner_reward)
             learner_terminated.append(bool(terminated or info.get("learner_terminated")))
             self._observations[position] = _copy_of(observation)
-            self._terminated[position] = terminated
             if terminated or truncated:
                 done.append(position)
+                if terminated:
+                    self._terminated.add(position)
             elif config.action_masks:
                 self._masks[position] = self._read_mask(env, observation, info)
             if config.step_info_keys:
@@ -202,10 +207,14 @@ class SingleEnvAdapter(_EnvListAdapter):
             observations[MASKS] = np.array([self._masks[position] for position in positions])
         return observations
 
-    def episode_end(self, position: int) -> EpisodeEnd:
-        observation = take(self.spaces.observations.encode([self._observations[position]]), 0)
-        info = read_episode_info(self._infos[position], self._config.info_keys)
-        return EpisodeEnd({0: observation}, self._terminated[position], info)
+    def episode_ends(self, positions: list[int], places: list[int]) -> EpisodeEnds:
+        encoded = self.spaces.observations.encode([self._observations[position] for position in positions])
+        ends = EpisodeEnds({}, [], [], [1] * len(positions))
+        for number, position in enumerate(positions):
+            ends.last_observations[places[number]] = take(encoded, number)
+            ends.terminated.append(position in self._terminated)
+            ends.infos.append(read_episode_info(self._infos[position], self._config.info_keys))
+        return ends
 
 
 def _copy_of(observation: Any) -> Any:
@@ -356,14 +365,21 @@ class MultiAgentAdapter(_EnvListAdapter):
     def observe(self, positions: Sequence[int]) -> Arrays:
         return concatenate([self._agents[position].observations for position in positions])
 
-    def episode_end(self, position: int) -> EpisodeEnd:
-        agents = self._agents[position]
-        # `step` has reported the agents that left. At a cap, others are still there.
-        cut_rows = [agents.rows[agent] for agent in agents.last_infos if agent in agents.present]
-        last_observations = {row: self._without_mask(agents.observations, row) for row in cut_rows}
-        infos = [read_episode_info(info, self._config.info_keys) for info in agents.last_infos.values()]
-        means = {key: _mean_of_key(infos, key) for key in self._config.info_keys}
-        return EpisodeEnd(last_observations, agents.all_terminated, means, len(agents.took_part))
+    def episode_ends(self, positions: list[int], places: list[int]) -> EpisodeEnds:
+        keys = self._config.info_keys
+        ends = EpisodeEnds({}, [], [], [])
+        for position, place in zip(positions, places, strict=True):
+            agents = self._agents[position]
+            for agent in agents.last_infos:
+                if agent in agents.present:  # A cap has cut it short.
+                    row = agents.rows[agent]
+                    observation = self._without_mask(agents.observations, row)
+                    ends.last_observations[place * self.spaces.rows_per_env + row] = observation
+            infos = [read_episode_info(info, keys) for info in agents.last_infos.values()]
+            ends.terminated.append(agents.all_terminated)
+            ends.infos.append({key: _mean_of_key(infos, key) for key in keys})
+            ends.agent_counts.append(len(agents.took_part))
+        return ends
 
 
 def _mean_of_key(infos: list[dict[str, Any]], key: str) -> float | None:

@@ -59,7 +59,7 @@ class Steps(NamedTuple):
     """One step of some envs, with an entry for each of their rows."""
 
     observations: Arrays  # what the policy sees next, masks included; the next step may overwrite them
-    rewards: np.ndarray  # for the learner; NaN where the raw reward is not finite
+    rewards: np.ndarray  # for the learner; not finite where the raw reward is not
     terminated: np.ndarray  # for the learner, to whom a lost life may be an end
     valid: np.ndarray | None  # false for a row that did not act; None if all did
     last_observations: dict[int, Arrays]  # by row, for each actor whose episode ended
@@ -122,13 +122,15 @@ class AdapterStep:
 
 
 @dataclass(slots=True)
-class EpisodeEnd:
-    """What an adapter reports of the last step of an episode."""
+class EpisodeEnds:
+    """What an adapter reports of the episodes that ended in its last step."""
 
-    last_observations: dict[int, Arrays]  # by the row within the env, for each actor that took that step
-    terminated: bool
-    info: dict[str, float | None]
-    agent_count: int = 1  # of those that took part in the episode
+    last_observations: dict[int, Arrays]  # by row of that step, less those that `AdapterStep` has
+
+    # For each episode:
+    terminated: list[bool]
+    infos: list[dict[str, float | None]]  # by `info_keys`
+    agent_counts: list[int]  # of those that took part
 
 
 class Adapter(ABC):
@@ -161,8 +163,8 @@ class Adapter(ABC):
         """Return the encoded observations and masks of these envs' rows."""
 
     @abstractmethod
-    def episode_end(self, position: int) -> EpisodeEnd:
-        """Describe the env's last step as the end of its episode."""
+    def episode_ends(self, positions: list[int], places: list[int]) -> EpisodeEnds:
+        """Describe the last step as the end of these envs' episodes. `places` index the envs that took it."""
 
     @abstractmethod
     def require_attribute(self, name: str) -> None:

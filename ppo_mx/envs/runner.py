@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mx.arrays import Arrays, take
-from ppo_mx.envs.interface import Adapter, AdapterStep, EnvPlan, EpisodeEnd, EpisodeResult, Restored, Steps
+from ppo_mx.envs.interface import Adapter, AdapterStep, EnvPlan, EpisodeEnds, EpisodeResult, Restored, Steps
 from ppo_mx.envs.observations import ObservationError
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
@@ -47,12 +47,15 @@ class EpisodeTracker:
         at_cap = (self.lengths == self.max_steps).nonzero()[0].tolist()
         return sorted({*step.done, *at_cap})
 
-    def finish(self, position: int, end: EpisodeEnd) -> EpisodeResult:
-        """Return the result of the episode that has just ended in this env, and start to count the next."""
-        score = self.returns.item(position) / end.agent_count
-        length = self.lengths.item(position)
-        self.begin(position, self.episodes[position] + 1)
-        return EpisodeResult(position, score, length, not end.terminated, end.info)
+    def finish(self, positions: list[int], ends: EpisodeEnds) -> list[EpisodeResult]:
+        """Return the results of the episodes that have just ended in these envs, and start to count the next ones."""
+        results = []
+        for number, position in enumerate(positions):
+            score = self.returns.item(position) / ends.agent_counts[number]
+            capped = not ends.terminated[number]
+            results.append(EpisodeResult(position, score, self.lengths.item(position), capped, ends.infos[number]))
+            self.begin(position, self.episodes[position] + 1)
+        return results
 
     def begin(self, position: int, episode: int) -> None:
         """Start to count the episode of this number."""
@@ -187,16 +190,19 @@ class EnvRunner:
         step = self._adapter.step(actions, active)
         if self._adapter.can_replay:
             self._log.append(actions, step.learner_rewards, selection)
+        ended = self._tracker.record(step, selection)
+        if not ended:
+            return step, []
 
-        results = []
-        for position in self._tracker.record(step, selection):
-            end = self._adapter.episode_end(position)
-            results.append(self._tracker.finish(position, end))
+        places = ended
+        if selection is not None:
+            places = [active.index(position) for position in ended]
+        ends = self._adapter.episode_ends(ended, places)
+        step.last_observations.update(ends.last_observations)
+        results = self._tracker.finish(ended, ends)
+        for position in ended:
             if self._tracker.pending_attributes[position]:
                 self._set_pending_attributes(position)
-            place = position if selection is None else active.index(position)
-            for row, observation in end.last_observations.items():
-                step.last_observations[place * self.spaces.rows_per_env + row] = observation
         return step, results
 
     def _begin_episode(self, position: int, episode: int) -> None:

@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from ppo_mx.arrays import MASKS, Arrays, row_count, take
 from ppo_mx.config import Config
 from ppo_mx.envs.actions import combine_masks, given_masks
-from ppo_mx.envs.interface import Adapter, AdapterStep, EnvPlan, EpisodeEnd, read_episode_info, read_step_info
+from ppo_mx.envs.interface import Adapter, AdapterStep, EnvPlan, EpisodeEnds, read_episode_info, read_step_info
 from ppo_mx.envs.make import env_name, layers
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError
@@ -46,8 +46,7 @@ class _BatchAdapter(Adapter):
 
         self._observations: Arrays = {}
         """Of all envs."""
-        # The envs that took the last step, and what it gave for each.
-        self._stepped: Sequence[int] = range(self._count)
+        # What the last step gave, for the envs that took it.
         self._info: dict[str, Any] = {}
         self._terminated = np.zeros(0, bool)
         self._done = np.zeros(0, bool)
@@ -123,20 +122,27 @@ class _BatchAdapter(Adapter):
             values = np.where(final_info.get(f"_{key}", True) & self._done, final_info[key], values)
         return values
 
-    def episode_end(self, position: int) -> EpisodeEnd:
-        row = self._stepped.index(position)
-        if self._resets_in_same_step and self._done[row]:
-            if "final_obs" not in self._info:
-                raise InputError(f'{self.name} resets in the same step, so it must give info["final_obs"].')
-            observation = take(self.spaces.observations.encode([_row_of(self._info["final_obs"], row)]), 0)
-        else:
-            observation = {}
-            for name in self.spaces.input_shapes:
-                observation[name] = self._observations[name][position].copy()
-        info = {}
-        if self._config.info_keys:
-            info = read_episode_info(self._info_row(row), self._config.info_keys)
-        return EpisodeEnd({0: observation}, self._terminated.item(row), info)
+    def _describe_ends(self, positions: list[int], rows: list[int], places: list[int]) -> EpisodeEnds:
+        """Do the work of `episode_ends`. `rows` are these envs' in the batches of the last step."""
+        ends = EpisodeEnds({}, self._terminated.take(rows).tolist(), [], [1] * len(rows))
+        for number, row in enumerate(rows):
+            if self._resets_in_same_step and self._done[row]:
+                observation = self._final_observation(row)
+            else:
+                observation = {}
+                for name in self.spaces.input_shapes:
+                    observation[name] = self._observations[name][positions[number]].copy()
+            ends.last_observations[places[number]] = observation
+            info = {}
+            if self._config.info_keys:
+                info = read_episode_info(self._info_row(row), self._config.info_keys)
+            ends.infos.append(info)
+        return ends
+
+    def _final_observation(self, row: int) -> Arrays:
+        if "final_obs" not in self._info:
+            raise InputError(f'{self.name} resets in the same step, so it must give info["final_obs"].')
+        return take(self.spaces.observations.encode([_row_of(self._info["final_obs"], row)]), 0)
 
 
 class VectorAdapter(_BatchAdapter):
@@ -245,6 +251,9 @@ class VectorAdapter(_BatchAdapter):
         step.valid = ~skipped
         step.done = (self._done & step.valid).nonzero()[0].tolist()
 
+    def episode_ends(self, positions: list[int], places: list[int]) -> EpisodeEnds:
+        return self._describe_ends(positions, rows=positions, places=places)
+
     def require_attribute(self, name: str) -> None:
         if not self._single_envs or not all(self._single_envs.call("has_wrapper_attr", name)):
             raise InputError(f"set_env_attr cannot reach an attribute {name!r} of this vector env's envs.")
@@ -283,7 +292,6 @@ class PausableVectorAdapter(_BatchAdapter):
         """Do nothing, since these envs have reset themselves."""
 
     def step(self, actions: np.ndarray, positions: Sequence[int]) -> AdapterStep:
-        self._stepped = positions
         result = self._env.step_some(self.spaces.actions.unpack_batch(actions), positions)
         step = self._read_step(result, len(positions))
         step.done = [positions[row] for row in step.done]
@@ -298,6 +306,9 @@ class PausableVectorAdapter(_BatchAdapter):
             if name not in self._observations:
                 self._observations[name] = np.zeros((self._count, *array.shape[1:]), array.dtype)
             self._observations[name][list(positions)] = array
+
+    def episode_ends(self, positions: list[int], places: list[int]) -> EpisodeEnds:
+        return self._describe_ends(positions, rows=places, places=places)
 
     def require_attribute(self, name: str) -> None:
         raise InputError("set_env_attr cannot reach the games of a native vector env. Use --backend wrappers.")

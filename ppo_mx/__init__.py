@@ -5,6 +5,7 @@ Importing this package prepares MXNet's import without making it.
 """
 
 from ppo_mx.algorithm.advantages import gae, gae_targets
+from ppo_mx.algorithm.auxiliary import auxiliary_samples, with_current_outputs
 from ppo_mx.algorithm.learner import Learner, ppo_update
 from ppo_mx.algorithm.loss import ppo_loss
 from ppo_mx.algorithm.rollout import Rollout
@@ -29,6 +30,7 @@ __all__ = [
     "Rollout",
     "RunError",
     "Schedule",
+    "auxiliary_samples",
     "evaluate",
     "gae",
     "gae_targets",
@@ -37,6 +39,7 @@ __all__ = [
     "ppo_update",
     "resume",
     "train",
+    "with_current_outputs",
 ]
 
 prepare_mxnet_import()

@@ -242,5 +242,5 @@ def _refuse_disagreement(ranks: Ranks, plan: RunPlan, checkpoint: Checkpoint | N
         for name, value in leaders.items():
             if theirs.get(name, value) != value:
                 difference = describe_difference(name, theirs[name], value)
-                message = f"Worker {rank} differs from worker 0: it has {difference}."
+                message = f"Compared with worker 0, worker {rank} has {difference}."
                 raise ranks.shared(InputError(f"{message} Every host must see the same run folder and the same files."))

@@ -14,7 +14,7 @@ from ppo_mx.config.syntax import source_digest
 from ppo_mx.errors import InputError
 from ppo_mx.run_folder.record import DATA_IN_SETTING, UNKNOWN, unknown_record
 
-FORMAT = 3
+FORMAT = 4
 
 Tree = dict[str, Any]
 

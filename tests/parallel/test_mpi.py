@@ -88,11 +88,11 @@ def test_a_schedulers_warning_to_every_process_saves_the_run():
     [
         ("train idea.py", lambda: Path("other/idea.py").unlink(), "On worker 1: There is no file idea.py"),
         ("resume run", lambda: shutil.rmtree("other/run"), "On worker 1: run is not a run folder"),
-        ("train idea.py", lambda: Path("other/idea.py").write_text(MODULE.format(0.5)), "Worker 1 has gamma 0.5"),
+        ("train idea.py", lambda: Path("other/idea.py").write_text(MODULE.format(0.5)), "worker 1 has gamma 0.5"),
         (
             "resume run --total-steps=256",
             lambda: shutil.rmtree("other/run/checkpoints/step-0000000128"),
-            "Worker 1 has a checkpoint at step 64, but worker 0 has 128",
+            "worker 1 has a checkpoint at step 64, not 128",
         ),
     ],
     ids=["no module", "no run", "other module", "older checkpoint"],

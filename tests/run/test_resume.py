@@ -96,12 +96,10 @@ def test_a_rate_that_has_fallen_to_zero_is_refused(cli, train):
     assert ppo_mx.load(run).config.total_steps == 128
 
 
-def test_a_resume_names_a_function_that_kept_state_of_its_own(cli, train):
-    seen = []
-    run = train(rollout_hook=lambda rollout: seen.append(1), callbacks=stop_at(64))
-    assert "rollout_hook changed a variable that checkpoints cannot save" in cli("resume", run).err
-    run = train("tidy", rollout_hook=lambda rollout, state: state.update(seen=1), callbacks=stop_at(64))
-    assert "exact" not in cli("resume", run).err
+def test_a_resume_says_where_a_function_must_keep_its_state(cli, train):
+    run = train(rollout_hook=lambda rollout: None, callbacks=stop_at(64))
+    assert "all that your rollout_hook must remember is in `state`" in cli("resume", run).err
+    assert "exact" not in cli("resume", train("plain", callbacks=stop_at(64))).err
 
 
 def test_one_command_starts_a_run_and_resumes_it(cli, train, tmp_path):
@@ -114,6 +112,6 @@ def test_one_command_starts_a_run_and_resumes_it(cli, train, tmp_path):
     assert "has gamma 0.99, not 0.5" in cli(*line, "--gamma=0.5").err
     assert "Resuming at step 64" in cli(*line).err
     assert_same_run(tmp_path / "run", train("calm"))
-    module.write_text(module.read_text() + "\nNEW = 1")
+    module.write_text(module.read_text() + "\ncallbacks = [lambda iteration: None]")
     assert "has other code" in cli(*line).err
     assert "needs --run-dir" in cli("train", module, "--resume").err

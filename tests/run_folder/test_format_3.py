@@ -9,6 +9,7 @@ import pytest
 
 import ppo_mx
 from helpers import column
+from ppo_mx.run_folder.folder import RunFolder
 
 SAMPLES = Path(__file__).parents[1] / "format_3"
 EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
@@ -27,3 +28,15 @@ def test_it_answers_and_reports_as_it_did_and_resumes_whole(cli, name):
     outcome = cli("resume", shutil.copytree(SAMPLES / name, "run"))
     assert (outcome.status, "Fresh episodes" in outcome.err) == (0, False)
     assert column("run", "loss") == pytest.approx(EXPECTED[name]["losses"], rel=5e-3, abs=1e-4)
+
+
+def test_its_constants_its_history_and_its_waiting_rollouts_are_kept():
+    run = Path(shutil.copytree(SAMPLES / "constant_and_auxiliary", "run"))
+    record = RunFolder(run).read_record()
+    assert (record.method["constants"], record.library) == ({"sample.BONUS": "100"}, "unknown")
+    assert record.method["changes"] == [{"step": 32, "values": {"total_steps": 128}, "before": {"total_steps": 32}}]
+    score = ppo_mx.evaluate(run)
+    assert (score["mean_return"], score["origin"]["changed_files"]) == (100 * score["mean_length"], {})
+    ppo_mx.resume(run)
+    assert [value is not None for value in column(run, "auxiliary_kl")] == [False, False, True, False]
+    assert RunFolder(run).read_record().method["changes"] == record.method["changes"]

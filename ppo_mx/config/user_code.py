@@ -36,8 +36,8 @@ LIBRARY_FOLDERS = tuple(
 )
 
 _imports_under_way: list[str] = []
-_registering_modules: dict[int, str] = {}
-"""The module whose import registered each Gymnasium spec, by the spec's id."""
+_registrations: dict[str, tuple[Any, str]] = {}
+"""By a Gymnasium id, its spec and the module whose import registered that."""
 
 
 class SourceFile(NamedTuple):
@@ -281,8 +281,8 @@ class _Loader(SourceFileLoader):
         finally:
             _imports_under_way.pop()
         for env_id, spec in gym.registry.items():
-            if spec is not earlier_specs.get(env_id):
-                _registering_modules.setdefault(id(spec), self.name)
+            if spec is not earlier_specs.get(env_id) and not registering_module(env_id):
+                _registrations[env_id] = (spec, self.name)
         loaded = loaded_module(module, self._file.source)
         loaded.values_after_import = loaded.current_values()
         set_constants(module, self._constants)
@@ -302,7 +302,8 @@ def _values_after_import(name: str) -> Values:
 
 def registering_module(env_id: str) -> str:
     """Return the user's module that registered an env as we imported it, or "" if none did."""
-    return _registering_modules.get(id(gym.registry.get(env_id)), "")
+    spec, module = _registrations.get(env_id, (None, ""))
+    return module if spec is gym.registry.get(env_id) else ""
 
 
 def refuse_training_on_import() -> None:

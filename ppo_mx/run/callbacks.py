@@ -50,6 +50,7 @@ Callback = Callable[[Iteration], object]
 
 
 def checked_callbacks(callbacks: Any) -> Sequence[Callback]:
+    """Return the callbacks, or raise InputError if they are not a list of functions."""
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError(f"callbacks must be a list of functions, not {callbacks!r}.")
     return callbacks

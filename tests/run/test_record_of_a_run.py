@@ -313,7 +313,7 @@ def test_reading_the_commit_takes_no_lock_on_the_users_checkout(train):
 def test_an_evaluation_with_an_epsilon_of_one_is_random_play():
     score = ppo_mx.evaluate(PRETRAINED / "cartpole", episodes=50, epsilon=1)
     assert 15 < score["mean_return"] < 35
-    assert score["changed_settings"] == {"eval_episodes": 50, "eval_epsilon": 1}
+    assert score["changed_settings"] == {"eval_epsilon": 1}
 
 
 def test_an_epsilon_for_continuous_actions_is_refused(cli):

@@ -15,12 +15,14 @@ from ppo_mx.run_folder.folder import RunFolder
 
 
 class Outcome(NamedTuple):
+    """How a shared sweep compares with one that was left alone."""
+
     kills: int
     identical_runs: int
     has_the_same_table: bool
 
 
-def _ending(run: Path) -> list[bytes]:
+def _final_files(run: Path) -> list[bytes]:
     files = RunFolder(run).policy_path("latest"), run / "episodes.csv", run / "score.json"
     return [file.read_bytes() for file in files]
 
@@ -28,8 +30,10 @@ def _ending(run: Path) -> list[bytes]:
 def share_a_sweep(
     folder: Path, copies: int, runs: int, kills: int, steps: int, ppo_mx: Sequence[str] = PPO_MX
 ) -> Outcome:
-    """A copy that is killed is started again, as a scheduler would requeue it."""
-    rng, calm, shared = random.Random(0), folder / "calm", folder / "shared"
+    """Run the copies, and then one sweep alone. A killed copy is started again, as a scheduler would requeue it."""
+    rng = random.Random(0)
+    calm = folder / "calm"
+    shared = folder / "shared"
     command = [*ppo_mx, "sweep", "cartpole", f"--seeds=1-{runs}", f"--total-steps={steps}", "--eval-episodes=2"]
     command += ["--eval-interval=0", "--checkpoint-interval=1000", "--log-interval=1"]
 
@@ -40,19 +44,24 @@ def share_a_sweep(
     def begun() -> int:
         return len(list(shared.glob("*/metrics.csv")))
 
-    flags, killed = (f"--sweep-dir={shared}", "--jobs=1"), 0
+    flags = [f"--sweep-dir={shared}", "--jobs=1"]
+    killed = 0
     processes = [start(*flags) for _ in range(copies)]
     for moment in sorted(rng.randint(1, max(runs - copies, 1)) for _ in range(kills)):
         while begun() < moment and any(process.poll() is None for process in processes):
             time.sleep(0.01)
-        if alive := [process for process in processes if process.poll() is None]:
+        alive = [process for process in processes if process.poll() is None]
+        if alive:
             victim = rng.choice(alive)
             victim.kill()
             victim.wait()
-            processes[processes.index(victim)], killed = start(*flags), killed + 1
-    if any([process.wait() for process in processes]) or start(f"--sweep-dir={calm}").wait():  # noqa: C419
+            processes[processes.index(victim)] = start(*flags)
+            killed += 1
+    statuses = [process.wait() for process in processes]
+    statuses.append(start(f"--sweep-dir={calm}").wait())
+    if any(statuses):
         raise RuntimeError((folder / "log").read_text())
-    identical = sum(_ending(run) == _ending(shared / run.name) for run in calm.glob("seed=*/"))
+    identical = sum(_final_files(run) == _final_files(shared / run.name) for run in calm.glob("seed=*/"))
     return Outcome(killed, identical, (calm / "scores.csv").read_text() == (shared / "scores.csv").read_text())
 
 

@@ -1,69 +1,91 @@
-"""A table as text, CSV, Markdown or LaTeX. Its first row is the header, and text in a cell stays text."""
+"""Writing a frame as text, CSV, Markdown or LaTeX. Text in a cell, such as a user's label, stays text in each."""
 
-import csv
-import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
-Table = Sequence[Sequence[Any]]
-LATEX_NAMES = {
-    "\\": "textbackslash",
-    "~": "textasciitilde",
-    "^": "textasciicircum",
-    "<": "textless",
-    ">": "textgreater",
-    "|": "textbar",
-}
+import numpy as np
+import pandas as pd
+
+# What a terminal would obey, or XML forbids.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+FORMULA_START = re.compile(r"\s*[=+@-]|[\t\r]")
+NEGATIVE_NUMBER = re.compile(r"-[\d.e-]+")
+MARKDOWN_SIGNS = re.compile(r"[\\|`*<>&$~]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|\](?=[(\[])")
+LATEX_ESCAPES = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+} | {sign: "\\" + sign for sign in "&%$#_{}"}
 
 
-def printable(text: Any) -> str:
-    """On one line, and with nothing that a terminal would obey or that XML forbids."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]", " ", str(text))
+def printable(value: Any) -> str:
+    """Return a value as one line of text, with spaces in place of control characters."""
+    return CONTROL_CHARACTERS.sub(" ", str(value))
 
 
-def _cells(table: Table) -> list[list[str]]:
-    return [list(map(printable, row)) for row in table]
+def as_text(frame: pd.DataFrame) -> str:
+    """Return a table for the terminal, with its columns aligned on the left."""
+    cells = _escaped_cells(frame, printable)
+    for column in cells:
+        width = cells[column].str.len().max()
+        cells[column] = cells[column].str.ljust(width + 2)
+    lines = cells.to_string(index=False, header=False).split("\n")
+    return "\n".join(line.rstrip() for line in lines)
 
 
-def as_text(table: Table) -> str:
-    rows = _cells(table)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def as_csv(frame: pd.DataFrame) -> str:
+    """Return a table as CSV, with numbers at full precision."""
+    # As objects, since a column of whole numbers with gaps would otherwise become floats.
+    escape = np.vectorize(_escape_formula, otypes=[object])
+    guarded = pd.DataFrame(escape(frame.to_numpy(object)), columns=frame.columns, dtype=object)
+    return guarded.to_csv(index=False, lineterminator="\n").removesuffix("\n")
 
 
-def as_csv(table: Table) -> str:
-    """An apostrophe keeps a spreadsheet from reading text as a formula."""
-
-    def guarded(cell: Any) -> Any:
-        is_formula = (
-            isinstance(cell, str) and re.match(r"\s*[=+@-]|[\t\r]", cell) and not re.fullmatch(r"-[\d.e-]+", cell)
-        )
-        return f"'{cell}" if is_formula else cell
-
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(guarded, row) for row in table)
-    return text.getvalue().removesuffix("\n")
+def as_markdown(frame: pd.DataFrame) -> str:
+    """Return a table as GitHub's Markdown."""
+    if isinstance(frame, list):  # SHIM
+        frame = pd.DataFrame(frame[1:], columns=frame[0])  # SHIM
+    header, *rows = _escaped_cells(frame, _escape_markdown).agg(" | ".join, axis="columns")
+    lines = [f"| {header} |", "|---" * len(frame.columns) + "|"]
+    lines += [f"| {row} |" for row in rows]
+    return "\n".join(lines)
 
 
-def as_markdown(table: Table) -> str:
-    special = r"[\\|`*<>&$~]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|\](?=[(\[])"
-    header, *rows = ([re.sub(special, r"\\\g<0>", cell) for cell in row] for row in _cells(table))
-    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+def as_latex(frame: pd.DataFrame) -> str:
+    """Return a table as a `tabular` that needs no package."""
+    header, *rows = _escaped_cells(frame, _escape_latex).agg(" & ".join, axis="columns")
+    alignment = "l" + "r" * (len(frame.columns) - 1)
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", rf"{header} \\", r"\hline"]
+    lines += [rf"{row} \\" for row in rows]
+    lines += [r"\hline", r"\end{tabular}"]
+    return "\n".join(lines)
 
 
-def as_latex(table: Table) -> str:
-    def escaped(match: re.Match[str]) -> str:
-        sign = match[0]
-        return f"\\{LATEX_NAMES[sign]}{{}}" if sign in LATEX_NAMES else f"{{{sign}}}" if sign in "[]*" else f"\\{sign}"
-
-    special = r"[\\~^<>|&%$#_{}]|^[\[*]"  # After a row's \\, those two would be its options.
-    header, *rows = (" & ".join(re.sub(special, escaped, cell) for cell in row) + r" \\" for row in _cells(table))
-    columns = "l" + "r" * (len(table[0]) - 1)
-    return "\n".join(
-        [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
-    )
+WRITERS = {"text": as_text, "csv": as_csv, "markdown": as_markdown, "latex": as_latex}
 
 
-WRITERS = {"text": as_text, "markdown": as_markdown, "latex": as_latex}
+def _escaped_cells(frame: pd.DataFrame, escape: Callable[[Any], str]) -> pd.DataFrame:
+    """Return the cells as text, with the header as the first row."""
+    rows = [list(frame.columns), *frame.itertuples(index=False)]
+    return pd.DataFrame(rows, dtype=object).map(escape)
+
+
+def _escape_formula(cell: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(cell, str) and FORMULA_START.match(cell) and not NEGATIVE_NUMBER.fullmatch(cell):
+        return f"'{cell}"
+    return cell
+
+
+def _escape_markdown(cell: Any) -> str:
+    return MARKDOWN_SIGNS.sub(r"\\\g<0>", printable(cell))
+
+
+def _escape_latex(cell: Any) -> str:
+    text = printable(cell).translate(str.maketrans(LATEX_ESCAPES))
+    # After the \\ that ends a row, a bracket or a star would be read as its option.
+    return re.sub(r"^[\[*]", r"{\g<0>}", text)

@@ -1,283 +1,414 @@
-"""Methods compared over envs and seeds. A method's figures come from its own runs alone."""
+"""Comparing methods over envs and seeds. Adding a method to a report does not change the other methods' numbers."""
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from ppo_mx.analysis import statistics
-from ppo_mx.analysis.references import Reference, published_reference
-from ppo_mx.analysis.runs import Run, differing, group_runs, in_words
-from ppo_mx.analysis.scores import Score, read_scores
-from ppo_mx.analysis.statistics import ATARI_3_VAL, ATARI_5, Estimate, estimate
+from ppo_mx.analysis import formats, statistics
+from ppo_mx.analysis.runs import TRAINING, UNNAMED, Run, Score, describe, differing, pool, read_scores, split
+from ppo_mx.analysis.statistics import ATARI_3_VAL, ATARI_5, Estimate, Reference, estimate
 from ppo_mx.errors import InputError, suggest
-from ppo_mx.run_folder.folder import RunFolder
 
-LONGEST_NAME = 60
+LONGEST_NAME = 100
+MEAN_RETURN = "mean return"
+RAW_SCALE = "score"
 STALLING_GAME = "DoubleDunk"  # Its random and human scores are so close that stalling alone is far above both.
+RESULT_COLUMNS = ["step", "mean_return", "standard_error", "episodes", "capped"]
+SCORE_COLUMNS = ["method", "env", "seed", *RESULT_COLUMNS, "shows", "finished", "folder"]
+SUMMARY_COLUMNS = ["measure", "env", "method", "seeds", "value", "low", "high", "shows", "episodes", "capped"]
 
-Tasks = dict[str, list[Score]]
-"""The seeds' scores on each task."""
-
-
-class Figure(NamedTuple):
-    measure: str
-    task: str
-    method: str
-    shows: str
-    estimate: Estimate
-    scores: Sequence[Score] = ()
-
-
-def _values(scores: Sequence[Score]) -> np.ndarray:
-    return np.array([score.value for score in scores], float)
-
-
-def _total(scores: Sequence[Score], name: str) -> float:
-    return sum(score.record.get(name) or 0 for score in scores)
-
-
-def _short_name(runs: Sequence[Run]) -> str:
-    """What the runs' folders are called but for the seed, or else the folder that holds them. It may be empty."""
-    for names in ([run.folder.path.name for run in runs], [run.folder.path.parent.name for run in runs]):
-        bare = {re.sub(r"[-_]?seed=?\d+.*", "", name) for name in names}
-        if len(bare) == 1 and all(bare):
-            return bare.pop()
-    return ""
+Row = dict[str, Any]
 
 
 class Report:
+    """The scores of many runs as frames, and the tables that are printed from them.
+
+    Attributes:
+        methods: The runs that count, by the name of their method.
+        scores: A row for each score. Rows with the same `method`, `env` and `shows` are seeds of one mean.
+        left_out: Why any runs or files do not count.
+    """
+
     def __init__(
         self,
-        folders: Sequence[RunFolder],
+        runs: Mapping[Run, str | None],
         score_file: str | None = None,
         references: Mapping[str, Reference | None] | None = None,
         baseline: str | None = None,
-        lists_runs: bool = False,
+        each_run: bool = False,
     ) -> None:
-        """A list of runs takes no mean, so it may hold unfinished ones."""
+        """`runs` is as `read_runs` returns it. With `each_run` no mean is taken, so unfinished runs stay in."""
+        self._each_run = each_run
         self.left_out: list[str] = []
-        self._notes: list[str] = []
-        found: dict[Run, list[Score]] = {}
-        for run in map(Run.read, folders):
-            found[run], reasons = (
-                read_scores(run, score_file) if run.is_finished or lists_runs else ([], [run.unfinished_note])
-            )
-            self.left_out += reasons
-        scores = [score for each in found.values() for score in each]
-        if not scores:
-            raise InputError(f"No finished run has a score: {'; '.join(self.left_out[:5])}.")
-        self._name_origins(scores)
-        self._references = self._find_references(scores, references or {})
-        self.methods: dict[str, dict[str, Tasks]] = {}
-        """By method, and then by what the scores show."""
-        groups = group_runs([run for run, each in found.items() if each], across_envs=True, unnamed="ppo")
-        for number, (name, runs) in enumerate(groups.items(), 1):
-            short = name if len(name) <= LONGEST_NAME else _short_name(runs)
-            short = short if short and short not in self.methods else f"method {number}"
-            self._notes += [f"{short}: {name}"] * (short != name)
-            self.methods[short] = defaultdict(lambda: defaultdict(list))
-            own = [score for run in runs for score in found[run]]
-            for score in sorted(own, key=lambda score: (self._tasks[score], score.run.settings["seed"])):
-                self.methods[short][self._shows[score]][self._tasks[score]].append(score)
-        if baseline is not None and baseline not in self.methods:
-            raise InputError(f"No method is named {baseline!r}. They are: {', '.join(self.methods)}.")
-        plain = next((name for name in self.methods if name.lower() == "ppo"), next(iter(self.methods)))
-        self._baselines = [baseline] if baseline else list(self.methods) if len(self.methods) == 2 else [plain]
+        candidates = [run for run in runs if not run.record.is_selection]
+        if len(candidates) < len(runs):
+            count = len(runs) - len(candidates)
+            self.left_out.append(f"a study's selection runs ({count}), whose scores chose the settings")
+        scores = {run: self._read_scores(run, score_file) for run in candidates}
+        scored = {run: runs[run] for run in candidates if scores[run]}
+        pooling = pool(scored, unscored=[run for run in candidates if not scores[run] and runs[run] is None])
+        self.left_out += pooling.left_out
+        self._notes = pooling.notes
 
-    def _name_origins(self, scores: Sequence[Score]) -> None:
-        """Each name holds all that sets its scores apart from others, so equal names mean equal origins."""
-        by_env: dict[str, list[Score]] = defaultdict(list)
-        for score in scores:
-            by_env[score.env].append(score)
-        self._tasks, self._shows = dict[Score, str](), dict[Score, str]()
-        varied = differing([score.rules for score in scores])
-        for env, played in by_env.items():
-            names = differing([score.task for score in played])
-            self._tasks |= {score: "  ".join([env, *in_words(score.task, names)]) for score in played}
-        for score in scores:
-            words = in_words(score.rules, [name for name in score.rules if name in varied or name in score.changes])
-            self._shows[score] = score.shows + (f" ({', '.join(words)})" if words else "")
+        self.methods: dict[str, list[Run]] = {}
+        self._full_names: dict[str, str] = {}
+        method_of: dict[Score, str] = {}
+        for full_name, members in pooling.methods.items():
+            name = self._add_method(full_name, members, is_users_name=runs[members[0]] is not None)
+            for run in members:
+                method_of |= dict.fromkeys(scores[run], name)
 
-    def _find_references(self, scores: Sequence[Score], given: Mapping[str, Reference | None]) -> dict[str, Reference]:
-        envs = {score.env: score for score in scores}
-        for env in (env for env, reference in given.items() if env not in envs or not reference):
-            raise InputError(
-                f"--reference takes ENV=LOW:HIGH for an env of these runs, not {env!r}.{suggest(env, envs)}"
-            )
-        found = {env: given.get(env) or published_reference(score.run.settings, env)[1] for env, score in envs.items()}
-        return {task: reference for score, task in self._tasks.items() if (reference := found[score.env])}
+        task_of = _name_tasks(method_of)
+        self.scores = _score_frame(method_of, task_of)
+        self._references = _find_references(task_of, references or {})
+        self._baselines = self._choose_baselines(baseline)
 
-    def _families(self) -> Iterator[tuple[str, str, Tasks]]:
-        return ((method, shows, tasks) for method, each in self.methods.items() for shows, tasks in each.items())
+    def _read_scores(self, run: Run, score_file: str | None) -> list[Score]:
+        """Return those scores of a run that count, and note what is left out."""
+        path = run.folder.path
+        step = run.record.step
+        if not run.is_finished and not self._each_run:
+            self.left_out.append(f"{path} is unfinished, at step {step:,} of {run.settings['total_steps']:,}")
+            return []
+        scores, reasons = read_scores(run, score_file)
+        self.left_out += reasons
+        if not scores and not run.is_finished:
+            return [Score(run, TRAINING, {"step": step})]
+        if not scores and not reasons:
+            self.left_out.append(f"{path} has no {score_file or 'score'}")
+        return scores
 
-    def normalized(self, tasks: Tasks) -> tuple[str, dict[str, np.ndarray]]:
-        """The scale, and the scores of those tasks that can share it. A single task needs no reference."""
-        known = {task: self._references[task] for task in tasks if task in self._references}
-        if not known:
-            return "score", {task: _values(scores) for task, scores in tasks.items() if len(tasks) == 1}
-        scales = {reference.scale for reference in known.values()}
-        scale = scales.pop() if len(scales) == 1 else Reference(0, 1).scale
-        return scale, {task: reference.normalized(_values(tasks[task])) for task, reference in known.items()}
+    def _add_method(self, full_name: str, runs: list[Run], is_users_name: bool) -> str:
+        """Add a method and return its name in the tables, which is a number if its differences are too many."""
+        name = full_name
+        if len(full_name) > LONGEST_NAME and not is_users_name:
+            name = f"method {len(self.methods) + 1}"
+            self._notes.append(f"{name}: {full_name}")
+        self.methods[name] = runs
+        self._full_names[name] = full_name
+        return name
+
+    def _choose_baselines(self, baseline: str | None) -> list[str]:
+        """Return the methods that the others are compared with. Two methods are each other's."""
+        names = list(self.methods)
+        if baseline is not None:
+            if baseline not in names:
+                raise InputError(f"No method is named {baseline!r}. They are: {', '.join(names)}.")
+            return [baseline]
+        if len(names) == 2:
+            return names
+        plain = [name for name in names if name.lower() == UNNAMED]
+        return plain[:1] or names[:1]
+
+    # Numbers
+
+    @cached_property
+    def means(self) -> pd.DataFrame:
+        """A row for the mean return of each method on each env."""
+        rows = []
+        for (method, shows, env), seeds in self.scores.groupby(["method", "shows", "env"], sort=False):
+            returns = seeds["mean_return"].to_numpy()
+            row = _summary_row(MEAN_RETURN, method, shows, estimate(statistics.pooled_mean, [returns]))
+            row["env"] = env
+            row["seeds"] = len(seeds)
+            row["episodes"] = seeds["episodes"].sum(min_count=1)
+            row["capped"] = seeds["capped"].sum(min_count=1)
+            rows.append(row)
+        return _summary_frame(rows)
+
+    @cached_property
+    def aggregates(self) -> pd.DataFrame:
+        """A row for each normalised score, each aggregate over a method's envs, and each comparison."""
+        rows = []
+        for method, shows, scores in self._comparable_scores():
+            scale, normalized = self._normalize(scores)
+            if scale != RAW_SCALE:
+                means = {env: float(seeds.mean()) for env, seeds in normalized.items()}
+                measures = {f"{env}, {scale}": mean for env, mean in means.items()}
+                if scale != statistics.GIVEN_SCALE:
+                    measures |= _atari_medians(means, scores)
+                for measure, value in measures.items():
+                    rows.append(_summary_row(measure, method, shows, Estimate(value)))
+            if normalized:
+                middle = estimate(statistics.pooled_interquartile_mean, list(normalized.values()))
+                measure = f"interquartile mean of the {scale}"
+                rows.append(_summary_row(measure, method, f"{shows}, on {', '.join(normalized)}", middle))
+        for baseline in self._baselines:
+            rows += self._compare_with(baseline)
+        return _summary_frame(rows)
+
+    def _compare_with(self, baseline: str) -> list[Row]:
+        """Return the probability that each other method beats the baseline, on the envs that the two share."""
+        rows = []
+        of_baseline = self.scores[self.scores["method"] == baseline]
+        for method, shows, scores in self._comparable_scores():
+            ours = _returns_by_env(scores)
+            theirs = _returns_by_env(of_baseline[of_baseline["shows"] == shows])
+            shared = [env for env in ours if env in theirs]
+            if method == baseline or not shared:
+                continue
+            our_returns = [ours[env] for env in shared]
+            their_returns = [theirs[env] for env in shared]
+            chance = estimate(statistics.probability_of_improvement, our_returns, their_returns)
+            measure = f"probability of beating {baseline}"
+            rows.append(_summary_row(measure, method, f"{shows}, on {', '.join(shared)}", chance))
+        return rows
 
     def profiles(self) -> dict[str, dict[str, statistics.Scores]]:
-        """By scale, and then by a label that says all that the scores are."""
-        found: dict[str, dict[str, statistics.Scores]] = defaultdict(dict)
-        for method, shows, tasks in self._families():
-            scale, scores = self.normalized(tasks)
-            if scores:
-                found[scale][f"{method}: {shows} on {', '.join(scores)}"] = list(scores.values())
-        return found
+        """Return the normalised scores by scale, and then by a label that says what they are."""
+        by_scale: dict[str, dict[str, statistics.Scores]] = {}
+        for method, shows, scores in self._comparable_scores():
+            scale, normalized = self._normalize(scores)
+            if normalized:
+                label = f"{method}: {shows} on {', '.join(normalized)}"
+                by_scale.setdefault(scale, {})[label] = list(normalized.values())
+        return by_scale
 
-    def runs_by_env(self) -> dict[str, dict[str, list[Run]]]:
-        runs = {
-            method: {score.run: None for tasks in each.values() for scores in tasks.values() for score in scores}
-            for method, each in self.methods.items()
-        }
-        envs = sorted({run.identity["env"] for each in runs.values() for run in each})
-        return {
-            env: {
-                name: [run for run in each if run.identity["env"] == env and run.is_finished]
-                for name, each in runs.items()
-            }
-            for env in envs
-        }
+    def _comparable_scores(self) -> Iterator[tuple[str, str, pd.DataFrame]]:
+        """Yield the scores of finished runs that may share an aggregate, with their method and what they show."""
+        finished = self.scores[self.scores["finished"]]
+        for (method, shows), scores in finished.groupby(["method", "shows"], sort=False):
+            yield method, shows, scores
 
-    def _means(self) -> Iterator[Figure]:
-        for method, shows, tasks in self._families():
-            for task, scores in tasks.items():
-                yield Figure(
-                    "mean return", task, method, shows, estimate(statistics.pooled_mean, [_values(scores)]), scores
-                )
+    def _normalize(self, scores: pd.DataFrame) -> tuple[str, dict[str, np.ndarray]]:
+        """Return a scale, and the returns of the envs that can be put on it. A single env needs no reference."""
+        returns = _returns_by_env(scores)
+        references = {env: self._references[env] for env in returns if env in self._references}
+        if not references:
+            if len(returns) == 1:
+                return RAW_SCALE, returns
+            return RAW_SCALE, {}
+        normalized = {env: reference.normalize(returns[env]) for env, reference in references.items()}
+        scales = {reference.scale for reference in references.values()}
+        if len(scales) == 1:
+            return scales.pop(), normalized
+        return statistics.GIVEN_SCALE, normalized
 
-    def _aggregates(self) -> Iterator[Figure]:
-        for method, shows, tasks in self._families():
-            scale, scores = self.normalized(tasks)
-            means = {task: float(each.mean()) for task, each in scores.items() if scale != "score"}
-            yield from (Figure(f"{task}, {scale}", "", method, shows, Estimate(mean)) for task, mean in means.items())
-            yield from (
-                Figure(name, "", method, shows, Estimate(value)) for name, value in _atari_medians(means, tasks, scale)
-            )
-            if scores:
-                middle = estimate(statistics.pooled_interquartile_mean, list(scores.values()))
-                yield Figure(
-                    f"interquartile mean of the {scale}", "", method, f"{shows}, on {', '.join(scores)}", middle
-                )
-        for other in self._baselines:
-            for method, shows, tasks in self._families():
-                theirs = self.methods[other].get(shows, {})
-                if method != other and (shared := [task for task in tasks if task in theirs]):
-                    pair = ([_values(each[task]) for task in shared] for each in (tasks, theirs))
-                    chance = estimate(statistics.probability_of_improvement, *pair)
-                    yield Figure(
-                        f"probability of beating {other}", "", method, f"{shows}, on {', '.join(shared)}", chance
-                    )
+    # Text
 
-    def numbers(self) -> list[list[Any]]:
-        rows = [
-            [
-                each.measure,
-                each.task,
-                each.method,
-                len(each.scores) or None,
-                *each.estimate,
-                each.shows,
-                int(_total(each.scores, "episodes")) or None,
-            ]
-            for each in (*self._means(), *self._aggregates())
-        ]
-        return [["measure", "env", "method", "seeds", "value", "low", "high", "shows", "episodes"], *rows]
+    def table(self, form: str = "text") -> str:
+        """Return the report as text, csv, markdown or latex. Each form names what is left out."""
+        left_out = list(self.left_out)
+        if not self._each_run:
+            left_out += self._envs_without_reference()
+        if form == "csv":
+            return formats.as_csv(self._csv_frame(left_out))
+        if self._each_run:
+            tables = [self._run_table()]
+        else:
+            tables = [self._mean_table(), self._aggregate_table()]
+        tables.append(pd.DataFrame({"left out": left_out}))
+        write = formats.WRITERS[form]
+        return "\n\n".join(write(table) for table in tables if not table.empty)
 
-    def tables(self) -> list[list[list[str]]]:
-        def table(title: str, cells: dict[tuple[str, str, str], str]) -> list[list[str]]:
-            rows = dict.fromkeys(key[:2] for key in cells)
-            return [
-                [title, "shows", *self.methods],
-                *([*row, *(cells.get((*row, name), "-") for name in self.methods)] for row in rows),
-            ]
+    def notes(self) -> list[str]:
+        """Return what a reader should know beside the tables."""
+        notes = list(self._notes)
+        seed_counts = self.scores.groupby(["method", "shows", "env"]).size()
+        if not self._each_run and (seed_counts < statistics.FEWEST_SEEDS).any():
+            notes.append(f"A number with under {statistics.FEWEST_SEEDS} seeds has no interval.")
+        for method, _, scores in self._comparable_scores():
+            by_env = scores.groupby("env")
+            if by_env.size().nunique() > 1:
+                notes.append(f"{method} has more seeds on some envs, which weigh more in its interquartile mean.")
+            capped = [f"{env} ({count:,})" for env, count in by_env["capped"].sum().items() if count]
+            if capped:
+                notes.append(f"A time limit ended episodes of {method} on {', '.join(capped)}.")
+        return [formats.printable(note) for note in notes]
 
-        means = {
-            (each.task, each.shows, each.method): _described(each)
-            for each in sorted(self._means(), key=lambda each: each.task)
-        }
-        aggregates = {(each.measure, each.shows, each.method): str(each.estimate) for each in self._aggregates()}
-        return [table("mean return [95% interval]", means), *([table("measure", aggregates)] if aggregates else [])]
+    def _envs_without_reference(self) -> list[str]:
+        envs = []
+        for _, _, scores in self._comparable_scores():
+            _, normalized = self._normalize(scores)
+            envs += [env for env in scores["env"] if env not in normalized]
+        reason = "is in no interquartile mean, as it has no reference scores. Give them with --reference"
+        return [f"{env} {reason}" for env in dict.fromkeys(envs)]
 
-    def run_numbers(self) -> list[list[Any]]:
-        names = ("step", "mean_return", "standard_error", "episodes", "capped")
-        rows = [
-            [
-                method,
-                task,
-                score.run.settings["seed"],
-                *map(score.record.get, names),
-                shows + ", unfinished" * (not score.run.is_finished),
-            ]
-            for method, shows, tasks in self._families()
-            for task, scores in tasks.items()
-            for score in scores
-        ]
-        return [["method", "env", "seed", *names, "shows"], *rows]
+    def _csv_frame(self, left_out: Sequence[str]) -> pd.DataFrame:
+        """Return all numbers in one frame. What is left out follows, in the first column and in `shows`."""
+        if self._each_run:
+            frame = self._listed_scores()
+        else:
+            frame = pd.concat([self.means, self.aggregates], ignore_index=True)
+            frame["settings"] = frame["method"].map(self._full_names)
+        reasons = pd.DataFrame({frame.columns[0]: "left out", "shows": left_out})
+        return pd.concat([frame, reasons], ignore_index=True)
 
-    def run_table(self) -> list[list[str]]:
-        def count(number: float | None) -> str:
-            return "-" if number is None else f"{number:,.0f}"
+    def _listed_scores(self) -> pd.DataFrame:
+        listed = self.scores.drop(columns=["finished", "folder"])
+        listed.loc[~self.scores["finished"], "shows"] += ", unfinished"
+        return listed
 
-        rows = [
-            [
-                method,
-                env,
-                str(seed),
-                count(step),
-                f"{score:,.1f}" + ("" if error is None else f" +- {error:,.1f}"),
-                *map(count, counts),
-                shows,
-            ]
-            for method, env, seed, step, score, error, *counts, shows in self.run_numbers()[1:]
-        ]
-        return [["method", "env", "seed", "steps", "score", "episodes", "capped", "shows"], *rows]
+    def _run_table(self) -> pd.DataFrame:
+        rows = []
+        for score in self._listed_scores().itertuples():
+            text = _format_number(score.mean_return, decimals=1)
+            if pd.notna(score.standard_error):
+                text += f" +- {score.standard_error:,.1f}"
+            row = {"method": score.method, "env": score.env, "seed": score.seed, "steps": _format_number(score.step)}
+            row["score"] = text
+            row["episodes"] = _format_number(score.episodes)
+            row["capped"] = _format_number(score.capped)
+            row["shows"] = score.shows
+            rows.append(row)
+        return pd.DataFrame(rows)
 
-    def left_out_of_aggregates(self) -> Iterator[str]:
-        lacking = {
-            task: None for _, _, tasks in self._families() for task in tasks if task not in self.normalized(tasks)[1]
-        }
-        for task in lacking:
-            yield f"{task} is in no interquartile mean, as it has no reference scores. Give them with --reference"
+    def _mean_table(self) -> pd.DataFrame:
+        """Return the first table. Its heading names only those kinds of spread that it holds."""
+        means = self.means.sort_values("env", kind="stable")
+        seeds_of = self.scores.groupby(["method", "shows", "env"])
+        cells = []
+        for mean in means.itertuples():
+            seeds = seeds_of.get_group((mean.method, mean.shows, mean.env))
+            cells.append(_describe_mean(Estimate(mean.value, mean.low, mean.high), seeds))
+        heading = MEAN_RETURN
+        has_interval = means["low"].notna()
+        if has_interval.any():
+            heading += " [95% interval]"
+        if (~has_interval & (means["seeds"] > 1)).any():
+            heading += " (worst to best seed)"
+        return self._lay_out(means.assign(cell=cells), "env", heading)
 
-    def notes(self) -> Iterator[str]:
-        yield from self._notes
-        if any(len(each.scores) < statistics.FEWEST_SEEDS for each in self._means()):
-            yield f"A figure with under {statistics.FEWEST_SEEDS} seeds has no interval."
-        for method, _, tasks in self._families():
-            if len({len(scores) for scores in tasks.values()}) > 1:
-                yield f"{method} has more seeds on some envs, which weigh more in its interquartile mean."
-            if capped := [
-                f"{task} ({count:,.0f})" for task, scores in tasks.items() if (count := _total(scores, "capped"))
-            ]:
-                yield f"A time limit ended episodes of {method} on {', '.join(capped)}."
+    def _aggregate_table(self) -> pd.DataFrame:
+        aggregates = self.aggregates
+        cells = [_format_estimate(Estimate(row.value, row.low, row.high)) for row in aggregates.itertuples()]
+        heading = "value"
+        if aggregates["low"].notna().any():
+            heading += " [95% interval]"
+        return self._lay_out(aggregates.assign(cell=cells), "measure", heading)
+
+    def _lay_out(self, frame: pd.DataFrame, key: str, heading: str) -> pd.DataFrame:
+        """Arrange the cells with a column for each method if any spans several envs, and otherwise with a row."""
+        envs_per_method = self.scores.groupby("method")["env"].nunique()
+        if not (envs_per_method > 1).any():
+            return frame[[key, "method", "cell", "shows"]].rename(columns={"cell": heading})
+        rows = frame[[key, "shows"]].drop_duplicates()
+        cells = frame.pivot(index=[key, "shows"], columns="method", values="cell")
+        cells = cells.reindex(index=pd.MultiIndex.from_frame(rows), columns=list(self.methods)).fillna("-")
+        cells.index.names = [f"{key}: {heading}", "shows"]
+        return cells.reset_index(allow_duplicates=True)
 
 
-def _described(figure: Figure) -> str:
-    values, counts = _values(figure.scores), sorted({int(_total([score], "episodes")) for score in figure.scores})
-    spread = f" ({values.min():.2f} to {values.max():.2f})" if len(values) > 1 and figure.estimate.low is None else ""
-    episodes = f", {' to '.join(map(str, dict.fromkeys([counts[0], counts[-1]])))} episodes each" if counts[0] else ""
-    return f"{figure.estimate}{spread} n={len(values)}{episodes}"
+def _name_tasks(method_of: Mapping[Score, str]) -> dict[Score, str]:
+    """Name what each score played: its env, and the arguments that set it apart from other scores on that env."""
+    arguments = {}
+    for seeds in split(method_of, lambda score: [method_of[score], score.run.env]):
+        # Only a group of the user's can pool runs whose arguments differ.
+        mixed = differing([_env_arguments(score.run, {}) for score in seeds])
+        for score in seeds:
+            arguments[score] = _env_arguments(score.run, dict.fromkeys(mixed, "mixed") | score.changes)
+    names = {}
+    for scores in split(method_of, lambda score: score.env):
+        varied = differing([arguments[score] for score in scores])
+        for score in scores:
+            names[score] = "  ".join([score.env, *describe(arguments[score], varied)])
+    return names
 
 
-def _atari_medians(means: dict[str, float], tasks: Tasks, scale: str) -> Iterator[tuple[str, float]]:
-    if scale == Reference(0, 1).scale:
-        return
-    if means.keys() >= ATARI_5.keys():
-        yield "Atari-5, percent", statistics.predicted_median(means, ATARI_5)
-    if means.keys() >= ATARI_5.keys() - {STALLING_GAME}:
-        stalled = [
-            game
-            for game in ATARI_5
-            if game == STALLING_GAME or _total(tasks[game], "capped") > _total(tasks[game], "episodes") / 2
-        ]
-        skill = statistics.predicted_median(means | dict.fromkeys(stalled, 0.0), ATARI_5)
-        yield f"Skill: Atari-5 with {' and '.join(stalled)} as random play", skill
-    if means.keys() >= ATARI_3_VAL.keys():
-        yield "Atari-3-Val, percent", statistics.predicted_median(means, ATARI_3_VAL)
+def _env_arguments(run: Run, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that choose what is played, apart from those that the env's name stands for."""
+    values = run.record.latest() | dict(changes)
+    return {name: values.get(name) for name in run.setting_names("task") if name not in ("env", "env_factory")}
+
+
+def _score_frame(method_of: Mapping[Score, str], task_of: Mapping[Score, str]) -> pd.DataFrame:
+    """Return a row for each score. `shows` holds all that sets it apart, so equal texts mean equal protocols."""
+    varied = differing([score.rules for score in method_of])
+    rows = []
+    for scores in split(method_of, method_of.get):
+        for score in sorted(scores, key=lambda score: (task_of[score], score.run.record.seed)):
+            shows = score.shows
+            names = [name for name in score.rules if name in varied or name in score.changes or name == "trained_on"]
+            if names:
+                shows += f" ({', '.join(describe(score.rules, names))})"
+            row = {name: score.result.get(name) for name in RESULT_COLUMNS}
+            row["method"] = method_of[score]
+            row["env"] = task_of[score]
+            row["seed"] = score.run.record.seed
+            row["shows"] = shows
+            row["finished"] = score.run.is_finished
+            row["folder"] = score.run.folder.path
+            rows.append(row)
+    frame = pd.DataFrame(rows, columns=SCORE_COLUMNS)
+    frame = frame.astype({"seed": object, "mean_return": float, "standard_error": float, "finished": bool})
+    return frame.astype({"step": "Int64", "episodes": "Int64", "capped": "Int64"})
+
+
+def _find_references(task_of: Mapping[Score, str], given: Mapping[str, Reference | None]) -> dict[str, Reference]:
+    """Return the reference of each task that has one: the user's for its env, or else a published one."""
+    envs = {score.env: score.run.config for score in task_of}
+    for env, reference in given.items():
+        if env not in envs or reference is None:
+            hint = suggest(env, envs)
+            raise InputError(f"--reference takes ENV=LOW:HIGH for an env of these runs, not {env!r}.{hint}")
+    by_env = {env: given.get(env) or statistics.published_reference(config, env) for env, config in envs.items()}
+    references = {}
+    for score, task in task_of.items():
+        reference = by_env[score.env]
+        if reference is not None:
+            references[task] = reference
+    return references
+
+
+def _returns_by_env(scores: pd.DataFrame) -> dict[str, np.ndarray]:
+    return {env: seeds["mean_return"].to_numpy() for env, seeds in scores.groupby("env")}
+
+
+def _atari_medians(means: Mapping[str, float], scores: pd.DataFrame) -> dict[str, float]:
+    """Return those estimates of the median over 57 games for which `means` has the human-normalised scores."""
+    medians = {}
+    games = set(means)
+    if games.issuperset(ATARI_5):
+        medians["Atari-5, percent"] = statistics.predicted_median(means, ATARI_5)
+    if games.union([STALLING_GAME]).issuperset(ATARI_5):
+        totals = scores.groupby("env")[["capped", "episodes"]].sum()
+        mostly_capped = totals.index[totals["capped"] > totals["episodes"] / 2]
+        stalled = [game for game in ATARI_5 if game == STALLING_GAME or game in mostly_capped]
+        skill = statistics.predicted_median(dict(means) | dict.fromkeys(stalled, 0.0), ATARI_5)
+        medians[f"Skill: Atari-5 with {' and '.join(stalled)} as random play"] = skill
+    if games.issuperset(ATARI_3_VAL):
+        medians["Atari-3-Val, percent"] = statistics.predicted_median(means, ATARI_3_VAL)
+    return medians
+
+
+def _summary_row(measure: str, method: str, shows: str, value: Estimate) -> Row:
+    return {"measure": measure, "method": method, "shows": shows} | value._asdict()
+
+
+def _summary_frame(rows: Sequence[Row]) -> pd.DataFrame:
+    frame = pd.DataFrame(rows, columns=SUMMARY_COLUMNS)
+    frame = frame.astype({"env": object, "value": float, "low": float, "high": float})
+    return frame.astype({"seeds": "Int64", "episodes": "Int64", "capped": "Int64"})
+
+
+def _format_number(number: Any, decimals: int = 0) -> str:
+    if pd.isna(number):
+        return "-"
+    return f"{number:,.{decimals}f}"
+
+
+def _format_estimate(value: Estimate) -> str:
+    if pd.isna(value.low):
+        return f"{value.value:.2f}"
+    return f"{value.value:.2f} [{value.low:.2f}, {value.high:.2f}]"
+
+
+def _describe_mean(mean: Estimate, seeds: pd.DataFrame) -> str:
+    """Return a mean with its interval or else its seeds' range, and the numbers of seeds and episodes."""
+    text = _format_estimate(mean)
+    if len(seeds) > 1 and pd.isna(mean.low):
+        text += f" ({seeds['mean_return'].min():.2f} to {seeds['mean_return'].max():.2f})"
+    text += f" n={len(seeds)}"
+    episodes = seeds["episodes"].fillna(0)
+    if episodes.min() > 0:
+        counts = str(episodes.min())
+        if episodes.max() > episodes.min():
+            counts += f" to {episodes.max()}"
+        text += f", {counts} episodes each"
+    capped = seeds["capped"].sum()
+    if capped:
+        text += f", {capped} of {episodes.sum()} capped"
+    return text

@@ -1,193 +1,431 @@
-"""Finding runs, and gathering those that differ only in their seed. Every table and plot pools by this rule."""
+"""Finding runs, reading their scores, and pooling seeds. Every table and plot pools by comparing the runs' records."""
 
 import json
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ppo_mx.analysis.references import published_reference
-from ppo_mx.config.changes import INCIDENTAL, compare_with_training
-from ppo_mx.config.experiment import with_defaults
+from ppo_mx.config import Config
+from ppo_mx.config.experiment import base_config, with_defaults
+from ppo_mx.config.metadata import Role, setting_names
 from ppo_mx.config.setting_types import to_flag
+from ppo_mx.config.syntax import digest_of
 from ppo_mx.errors import InputError
-from ppo_mx.run_folder.folder import CONFIG, RunFolder
+from ppo_mx.run_folder.checkpoints import POLICY, stated_checksum
+from ppo_mx.run_folder.files import Table
+from ppo_mx.run_folder.folder import RunFolder
+from ppo_mx.run_folder.record import DATA_IN_SETTING, RunRecord, env_name
 
-FEWEST_EPISODES_FOR_TARGET = 10
-# The code's digest stands for the last two.
-NOT_COMPARED = {"seed", "label", "eval_episodes", *INCIDENTAL, "module_files", "config_module"}
+LAST = "evaluation of the last weights"
+BEST = "evaluation of the best checkpoint"
+TRAINING = "last training episodes"
+RECENT_EPISODES = 100  # as in the metric return_mean
+UNNAMED = "ppo"
+MOST_LISTED_FILES = 5
 
-
-def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
-    """A folder stands for the runs in it, at any depth. Files that a shell pattern caught are skipped."""
-
-    def runs_in(path: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-        if (path / CONFIG).is_file():
-            yield path
-        elif path not in above:  # A link may lead back up.
-            yield from (
-                run for inner in sorted(path.glob("[!.]*/")) for run in runs_in(inner.resolve(), (*above, path))
-            )
-
-    folders = [path.expanduser().resolve() for path in paths if not path.expanduser().is_file()]
-    found = dict.fromkeys(run for folder in folders for run in list(runs_in(folder, ())) or [folder])
-    if not found:
-        raise InputError("Name at least one run folder.")
-    return [RunFolder(path) for path in found]
+Facts = Mapping[str, Any]
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """A run folder with its record and its settings. None of the user's code is imported."""
+
     folder: RunFolder
+    record: RunRecord
     settings: dict[str, Any]
-    starts: list[dict[str, Any]]
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Run":
-        settings = folder.read_settings()
-        try:
-            return cls(folder, with_defaults(settings), folder.starts())
-        except InputError as fault:
-            raise InputError(f"{folder.path / CONFIG}: {fault}") from None
-
-    def _noted(self, key: str) -> list[Any]:
-        return [start[key] for start in self.starts if start.get(key)]
+        record = folder.read_record()
+        return cls(folder, record, with_defaults(folder.read_settings()))
 
     @cached_property
-    def step(self) -> int:
-        """Of its last checkpoint or, where those have been deleted, of its last metrics."""
-        return int(max(self.folder.checkpoints.steps() or self.folder.metrics.column("step")[0], default=0))
+    def config(self) -> Config:
+        return base_config(self.settings)
 
     @cached_property
-    def is_finished(self) -> bool:
-        if self.step >= self.settings["total_steps"] or any(
-            stop["step"] == self.step for stop in self._noted("stopped")
-        ):
-            return True
-        target = self.settings["target_return"]
-        rows = [] if target is None else [row for row in self.folder.metrics.rows() if row["step"] == self.step]
-        return any(
-            (row.get("episodes") or 0) >= FEWEST_EPISODES_FOR_TARGET and (row.get("return_mean") or 0) >= target
-            for row in rows
-        )
+    def facts(self) -> dict[str, Any]:
+        """All that must be equal for two seeds to be pooled."""
+        return self.record.task | self.record.method | {"library": self.record.library}
 
     @property
-    def unfinished_note(self) -> str:
-        return f"{self.folder.path} is unfinished, at step {self.step:,} of {self.settings['total_steps']:,}"
+    def env(self) -> str:
+        return self.record.task["env"]
 
-    @staticmethod
-    def env_name(settings: dict[str, Any], built: str | None) -> str:
-        """A factory may have built something other than what `env` says. A game has one name, however it is typed."""
-        if not built or not settings["env_factory"] or settings["env"] == built:
-            return published_reference(settings, settings["env"])[0]
-        return built if settings["env"] == "CartPole-v1" or "noop_max" in settings else f"{built} ({settings['env']})"
+    @property
+    def is_finished(self) -> bool:
+        return self.record.status == "finished"
 
-    @cached_property
-    def data(self) -> dict[str, str]:
-        """The digests of the files that its env read. Those of a file that changed on a resume are joined."""
-        digests: dict[str, dict[str, None]] = defaultdict(dict)
-        for name, digest in (item for files in self._noted("data") for item in files.items()):
-            digests[name][digest] = None
-        return {name: "+".join(each) for name, each in digests.items()}
-
-    def _edits_since_training(self) -> list[str]:
-        """A config.json that was edited and never resumed does not describe the weights."""
-        if not (self.is_finished and self.folder.checkpoints.steps()):
-            return []
-        config, policy = self.folder.path / CONFIG, self.folder.policy_path("latest")
-        if not policy.exists() or config.stat().st_mtime <= policy.stat().st_mtime:
-            return []
-        edits = compare_with_training(self.folder.read_policy(), self.settings, str(config))
-        return [f"{edit} after training" for edit in edits]
-
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        """Its settings and its history. A run that changed on its way is like no run that stayed the same."""
-        codes = dict.fromkeys([*map(str, self._noted("code")), self.folder.code_digest])
-        edits = [
-            f"{', '.join(start['changed_settings'])} from step {start['step']}"
-            for start in self.starts
-            if start.get("changed_settings")
-        ]
-        stoppers = [name for stop in self._noted("stopped") if stop["step"] == self.step for name in stop["by"]]
-        return self.settings | {
-            "env": self.env_name(self.settings, next(iter(self._noted("env")), None)),
-            "code": "+".join(filter(None, codes)) or None,
-            "edited": "; ".join(dict.fromkeys([*edits, *self._edits_since_training()])) or None,
-            "history": "lost" if self.folder.has_lost_history else None,
-            "init_from_weights": next(reversed(self._noted("init_from")), None),
-            "stopped_by": ",".join(stoppers) or None,
-        }
+    def setting_names(self, *roles: Role) -> list[str]:
+        return setting_names(type(self.config), *roles)
 
 
-def differing(described: Sequence[dict[str, Any]]) -> list[str]:
-    names = dict.fromkeys(name for each in described for name in each)
-    return [name for name in names if len({json.dumps(each.get(name), sort_keys=True) for each in described}) > 1]
+def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
+    """Return the runs in the given folders, at any depth. Files that a shell pattern caught are skipped."""
+    found = []
+    for given in paths:
+        path = given.expanduser().resolve()
+        if not path.is_file():
+            # A folder with no run stays in the list, so that reading it says what is wrong with it.
+            found += _find_runs_below(path, parents=()) or [path]
+    if not found:
+        raise InputError("Name at least one run folder.")
+    return [RunFolder(path) for path in dict.fromkeys(found)]
 
 
-def in_words(described: dict[str, Any], names: Iterable[str]) -> list[str]:
-    return [f"{name}={to_flag(described[name])}" for name in names if name in described]
+def _find_runs_below(path: Path, parents: tuple[Path, ...]) -> list[Path]:
+    if RunFolder(path).holds_run:
+        return [path]
+    if path in parents:  # A link has led back up.
+        return []
+    found = []
+    for inner in sorted(path.glob("[!.]*/"), key=_natural_order):
+        found += _find_runs_below(inner.resolve(), (*parents, path))
+    return found
 
 
-def _split(runs: Iterable[Run], describe: Callable[[Run], Any]) -> dict[str, list[Run]]:
-    parts: dict[str, list[Run]] = defaultdict(list)
-    for run in runs:
-        parts[json.dumps(describe(run), sort_keys=True)].append(run)
+def _natural_order(path: Path) -> list[Any]:
+    """Return a sort key that puts epochs=4 before epochs=10."""
+    parts: list[Any] = re.split(r"(\d+(?:\.\d+)?(?:e-?\d+)?)", path.name)
+    parts[1::2] = [float(number) for number in parts[1::2]]
     return parts
 
 
-def _apart_by_data(runs: list[Run]) -> dict[str, list[Run]]:
-    """Only a file that differs counts, since an env may open other files with each seed."""
-    versions = Counter(
-        name for _, name, _ in {(run.identity["env"], *item) for run in runs for item in run.data.items()}
-    )
-    envs = Counter(name for _, name in {(run.identity["env"], name) for run in runs for name in run.data})
-    changed = sorted(name for name in versions if versions[name] > envs[name])
-    parts = _split(runs, lambda run: in_words(run.data, changed))
-    return {"  ".join(json.loads(key)): members for key, members in parts.items()}
+def read_runs(paths: Sequence[Path], named_paths: Mapping[str, Sequence[Path]]) -> dict[Run, str | None]:
+    """Read the runs under all the paths, each with the name of the user's group that it is in, if any."""
+    names: dict[Path, str | None] = {}
+    for name, group_paths in named_paths.items():
+        for folder in find_runs(group_paths):
+            if names.setdefault(folder.path, name) != name:
+                raise InputError(f"{folder.path} is in two groups: {names[folder.path]} and {name}.")
+    if paths or not named_paths:
+        for folder in find_runs(paths):
+            names.setdefault(folder.path, None)
+    return {Run.read(RunFolder(path)): name for path, name in names.items()}
 
 
-def _apart_from_repeats(runs: list[Run]) -> dict[str, list[Run]]:
-    """A seed that is run again is no new sample. The parts are named by their hardware settings, or their folders."""
-
-    def have_no_repeats(parts: dict[str, list[Run]]) -> bool:
-        return all(
-            len({(run.identity["env"], run.settings["seed"]) for run in part}) == len(part) for part in parts.values()
-        )
-
-    names = differing([{name: run.settings[name] for name in (*INCIDENTAL, "eval_episodes")} for run in runs])
-    ways: list[Callable[[Run], str]] = [
-        lambda run: "",
-        lambda run: "  ".join(in_words(run.settings, names)),
-        lambda run: f"[{run.folder.path.parent.name}]",
-        lambda run: f"[{run.folder.path.parent}]",
-        lambda run: f"[{run.folder.path.name}]",
-        lambda run: f"[{run.folder.path}]",
-    ]
-    parts = next(parts for way in ways if have_no_repeats(parts := _split(runs, way)))
-    return {json.loads(key): members for key, members in parts.items()}
+# Pooling
 
 
-def group_runs(runs: Sequence[Run], across_envs: bool = False, unnamed: str = "") -> dict[str, list[Run]]:
-    """Each group is named by its label, and by what sets it apart from the others of that label."""
-    ignored, named = NOT_COMPARED | ({"env"} if across_envs else set()), dict[str, list[Run]]()
-    for labelled in _split(runs, lambda run: run.settings["label"]).values():
-        label = labelled[0].settings["label"]
-        groups = _split(
-            labelled, lambda run: {name: value for name, value in run.identity.items() if name not in ignored}
-        )
-        envs = Counter(env for members in groups.values() for env in {run.identity["env"] for run in members})
-        if label and across_envs and max(envs.values()) == 1:  # one method, with settings for each env
-            groups = {"{}": labelled}
-        names = differing([json.loads(key) for key in groups])
-        for members in groups.values():
-            for data, same_data in _apart_by_data(members).items():
-                for suffix, part in _apart_from_repeats(same_data).items():
-                    words = [label, *in_words(part[0].identity, names), data, suffix]
-                    if not any(words[:-2]) and (unnamed or not any(words)):
-                        words[0] = unnamed or part[0].identity["env"]
-                    name = "  ".join(filter(None, words))
-                    named[f"{name} [{part[0].folder.path}]" if name in named else name] = part
-    return named
+@dataclass
+class Pooling:
+    """The runs of each method, with what was left out, and notes on what differs."""
+
+    methods: dict[str, list[Run]] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, name: str, runs: Sequence[Run]) -> None:
+        """Add a method. A seed counts once on each env: the run that got furthest, and then the first."""
+        counted = []
+        for repeats in split(runs, lambda run: [run.env, run.record.seed]):
+            kept = min(repeats, key=lambda run: (-run.record.step, not run.is_finished, run.record.started))
+            counted.append(kept)
+            for run in repeats:
+                if run is not kept:
+                    self.left_out.append(f"{run.folder.path} repeats seed {run.record.seed} of {kept.folder.path}")
+        unique_name = name
+        number = 1
+        while unique_name in self.methods:
+            number += 1
+            unique_name = f"{name} ({number})"
+        self.methods[unique_name] = counted
+
+
+def pool(runs: Mapping[Run, str | None], unscored: Sequence[Run] = ()) -> Pooling:
+    """Gather runs into methods. A run with a name joins that group, and the others are pooled by their records.
+
+    The `unscored` runs join no method. They only affect names, so that a grid point keeps its name if another fails.
+    """
+    pooling = Pooling()
+    grouped = [run for run, name in runs.items() if name is not None]
+    for members in split(grouped, runs.get):
+        name = str(runs[members[0]])
+        pooling.add(name, members)
+        differences = _differing_on_one_env(members)
+        if differences:
+            pooling.notes.append(f"{name} pools runs that differ in {_list_differences(members, differences)}.")
+
+    others = [run for run, name in runs.items() if name is None]
+    for members in split(others, lambda run: run.record.label):
+        label = members[0].record.label
+        methods = _split_into_methods(members)
+        naming_facts = _distinguishing_facts(members + [run for run in unscored if run.record.label == label])
+        for method in methods:
+            pooling.add(_name_method(method, naming_facts), method)
+        if len(methods) > 1:
+            subject = "Runs"
+            if label:
+                subject = f"Runs labelled {label}"
+            differences_text = _list_differences(members, _distinguishing_facts(members))
+            pooling.notes.append(f"{subject} are kept apart, as they differ in {differences_text}.")
+    return pooling
+
+
+def _split_into_methods(runs: Sequence[Run]) -> list[list[Run]]:
+    """Split runs of one label, or of none, so that the runs of a method on each env have equal facts."""
+    if runs[0].record.label:
+        candidates = [list(runs)]  # A label lets a method have its own settings on each env.
+    else:
+        candidates = split(runs, _method_facts)
+    methods = []
+    for candidate in candidates:
+        methods += _split_by_facts(candidate, _differing_on_one_env(candidate))
+    return methods
+
+
+def _distinguishing_facts(runs: Sequence[Run]) -> list[str]:
+    """Return the names of the facts that keep runs of one label, or of none, apart."""
+    names = _differing_on_one_env(runs)
+    if not runs[0].record.label:
+        names += differing([_method_facts(run) for run in runs])
+    return list(dict.fromkeys(names))
+
+
+def _name_method(runs: Sequence[Run], facts: Sequence[str]) -> str:
+    """Name a method by its label, and by those of the facts that all its runs share."""
+    varied = differing([run.facts for run in runs])
+    words = _describe_run(runs[0], [name for name in facts if name not in varied])
+    if runs[0].record.label:
+        words.insert(0, runs[0].record.label)
+    return "  ".join(words) or UNNAMED
+
+
+def _method_facts(run: Run) -> dict[str, Any]:
+    return run.record.method | {"library": run.record.library}
+
+
+def _split_by_facts(runs: Sequence[Run], names: Sequence[str]) -> list[list[Run]]:
+    return split(runs, lambda run: _select(run.facts, names))
+
+
+def _differing_on_one_env(runs: Sequence[Run]) -> list[str]:
+    """Return the facts in which any two runs on the same env differ."""
+    names = []
+    for same_env in split(runs, lambda run: run.env):
+        names += differing([run.facts for run in same_env])
+    return list(dict.fromkeys(names))
+
+
+def _describe_run(run: Run, names: Sequence[str]) -> list[str]:
+    """Return `name=value` for some of a run's facts, in a form that is short enough for a legend."""
+    shown = {}
+    for name, value in _select(run.facts, names).items():
+        if name in ("code", "data") and isinstance(value, dict) and value:
+            value = digest_of(value)
+        elif name == "changes" and isinstance(value, list):
+            value = [f"{to_flag(change['values'])}@{change['step']}" for change in value] or None
+        shown[name] = value
+    if "data" in names:
+        # The record holds the contents of a file that a setting names, but a reader knows it by its path.
+        for name, value in run.facts.items():
+            if DATA_IN_SETTING in _as_key(value) and name in run.settings:
+                shown[name] = run.settings[name]
+    return describe(shown, shown)
+
+
+def _list_differences(runs: Sequence[Run], names: Sequence[str]) -> str:
+    """List facts by name. For the code and the data, say which files differ."""
+    words = []
+    for name in names:
+        values: list[Any] = [run.facts.get(name) for run in runs]
+        if name in ("code", "constants", "data") and all(isinstance(value, dict) for value in values):
+            words.append(f"{name} ({', '.join(differing(values)[:MOST_LISTED_FILES])})")
+        else:
+            words.append(name)
+    return ", ".join(words)
+
+
+def split(items: Iterable[Item], key: Callable[[Item], Any]) -> list[list[Item]]:
+    """Split items into lists with equal keys, in order of appearance. A key is any JSON value."""
+    parts: dict[str, list[Item]] = {}
+    for item in items:
+        parts.setdefault(_as_key(key(item)), []).append(item)
+    return list(parts.values())
+
+
+def differing(all_facts: Sequence[Facts]) -> list[str]:
+    """Return the names that do not have the same value in all the dicts."""
+    names: dict[str, Any] = {}
+    for facts in all_facts:
+        names.update(facts)
+    different = []
+    for name in names:
+        values = {_as_key(facts.get(name)) for facts in all_facts}
+        if len(values) > 1:
+            different.append(name)
+    return different
+
+
+def describe(facts: Facts, names: Iterable[str]) -> list[str]:
+    """Return `name=value` for each of the names that `facts` has."""
+    return [f"{name}={to_flag(value)}" for name, value in _select(facts, names).items()]
+
+
+def _select(facts: Facts, names: Iterable[str]) -> dict[str, Any]:
+    return {name: facts[name] for name in names if name in facts}
+
+
+def _as_key(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+# Scores
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """One of a run's scores. Two scores may enter one mean only if they show the same, with the same changes."""
+
+    run: Run
+    shows: str
+    """LAST, BEST or TRAINING."""
+    result: Mapping[str, Any]
+    """As `evaluate --json` prints it. A result from a log has fewer entries."""
+
+    @cached_property
+    def changes(self) -> dict[str, Any]:
+        """How the scored episodes differ from those that the run's own settings, code and data give."""
+        origin = self.result.get("origin", {})
+        trained = self.run.record.latest()
+        played = _select(origin.get("protocol", {}), self.run.setting_names("protocol"))
+        if "deterministic" in self.result:
+            played["eval_deterministic"] = self.result["deterministic"]
+        played |= self.result.get("changed_settings", {})
+        ignored = self.run.setting_names("seed", "hardware", "logging")
+        changes = {name: value for name, value in played.items() if name not in ignored and value != trained.get(name)}
+        return changes | origin.get("changed_files", {})
+
+    @cached_property
+    def env(self) -> str:
+        """The name of the env that was played."""
+        if "env" in self.changes or "env_factory" in self.changes:
+            return env_name(self.run.settings | self.changes, self.result["origin"].get("env"))
+        return self.run.env
+
+    @cached_property
+    def rules(self) -> dict[str, Any]:
+        """The protocol and the changes. Scores on several envs share an aggregate only if these are equal."""
+        names = self.run.setting_names("protocol")
+        if self.shows == TRAINING:
+            names = [name for name in names if not name.startswith("eval_")]
+        rules = _select(self.run.record.latest(), names) | self.changes
+        rules.pop("env", None)
+        if self.env != self.run.env:
+            rules["trained_on"] = self.run.env
+        return rules
+
+
+def read_scores(run: Run, only: str | None = None) -> tuple[list[Score], list[str]]:
+    """Return a run's scores, and why any files are left out. `only` names the one file to read.
+
+    The last evaluation of training is an ordinary score. Training episodes count only if there is no other.
+    """
+    scores, left_out = _read_score_files(run, only)
+    if only is None:
+        scores += _last_evaluation(run)
+        if not scores:
+            scores += _last_training_episodes(run)
+    return _with_most_episodes(scores), left_out
+
+
+def final_score(run: Run) -> float | None:
+    """Return the mean return that `evaluate` gave a finished run's last weights, under the run's own settings."""
+    if not run.is_finished:
+        return None
+    scores, _ = _read_score_files(run, only=None)
+    for score in _with_most_episodes(scores):
+        if score.shows == LAST and not score.changes:
+            return score.result["mean_return"]
+    return None
+
+
+def _with_most_episodes(scores: Sequence[Score]) -> list[Score]:
+    """Among scores of the same weights and protocol, keep the one with most episodes, and then the first."""
+    kept = []
+    for alike in split(scores, lambda score: [score.shows, score.env, score.rules]):
+        kept.append(max(alike, key=lambda score: score.result.get("episodes") or 0))
+    return kept
+
+
+def _read_score_files(run: Run, only: str | None) -> tuple[list[Score], list[str]]:
+    scores = []
+    left_out = []
+    for path in run.folder.score_paths(only):
+        result = run.folder.read_score(path, run.settings)
+        shows = _weights_shown(run, result)
+        if shows is not None:
+            scores.append(Score(run, shows, result))
+        elif path.parent == run.folder.path:  # scores/ keeps those of earlier checkpoints as a matter of course.
+            left_out.append(f"{path} is of weights that are neither the run's last nor its best")
+    return scores, left_out
+
+
+def _weights_shown(run: Run, result: Mapping[str, Any]) -> str | None:
+    """Return LAST or BEST, or None if the scored weights are neither."""
+    step = result["step"]
+    origin = result["origin"]
+    saved_weights = stated_checksum(run.folder.checkpoints.path(int(step)) / POLICY)
+    if saved_weights and origin.get("weights", saved_weights) != saved_weights:
+        return None
+    if step == run.record.step and origin.get("checkpoint") != "best":
+        return LAST
+    if step == _best_step(run.folder):
+        return BEST
+    return None
+
+
+def _best_step(folder: RunFolder) -> int | None:
+    """Return the step of the best checkpoint or, where the checkpoints were deleted, of the best evaluation."""
+    saved = folder.steps_by_score()
+    if saved:
+        return saved[0]
+    steps, returns = folder.evaluations.column("mean_return")
+    if len(steps) == 0:
+        return None
+    return int(steps[returns == returns.max()].max())
+
+
+def _last_evaluation(run: Run) -> list[Score]:
+    """Return the evaluation at the run's last step, if it made one."""
+    table = run.folder.evaluations
+    if "mean_return" not in table.header() and any(table.rows()):
+        raise InputError(f"{table.path} has no column mean_return.")
+    row = _row_at(table, run.record.step, "mean_return")
+    if row is None:
+        return []
+    return [Score(run, LAST, row)]
+
+
+def _last_training_episodes(run: Run) -> list[Score]:
+    """Return the mean of the run's last training episodes, if any has ended."""
+    step = run.record.step
+    row = _row_at(run.folder.metrics, step, "return_mean")
+    if row is not None:
+        mean = row["return_mean"]
+        episodes = min(row.get("episodes") or 0, RECENT_EPISODES) or None
+    else:  # The run stopped between two rows of metrics.
+        steps, returns = run.folder.episodes.column("return")
+        recent = returns[steps <= step][-RECENT_EPISODES:]
+        if len(recent) == 0:
+            return []
+        mean = recent.mean()
+        episodes = len(recent)
+    return [Score(run, TRAINING, {"step": step, "mean_return": mean, "episodes": episodes})]
+
+
+def _row_at(table: Table, step: int, column: str) -> dict[str, Any] | None:
+    """Return the row at a step, if it has a value in the column."""
+    for row in table.rows():
+        value = row.get(column)
+        if row["step"] != step or value is None:
+            continue
+        if not math.isfinite(value):
+            raise InputError(f"{table.path} has {value} as the {column} of step {step}.")
+        return row
+    return None

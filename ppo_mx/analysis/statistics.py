@@ -1,4 +1,4 @@
-"""Estimates over seeds, with 95% percentile bootstrap intervals."""
+"""Estimates over seeds with 95% bootstrap intervals, and the scales on which several envs can be compared."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
+from ppo_mx.config import Config
+from ppo_mx.errors import InputError
+
+# The weight of each game in the regressions of Aitchison et al. 2023, arXiv:2210.02019.
 ATARI_5 = {
     "BattleZone": 0.381975,
     "DoubleDunk": 0.067910,
@@ -16,66 +20,126 @@ ATARI_5 = {
 }
 ATARI_3_VAL = {"Assault": 0.335253, "MsPacman": 0.423638, "YarsRevenge": 0.191618}
 FEWEST_SEEDS = 5  # With fewer, a bootstrap interval is little more than their range, and far too narrow.
-
-
-def interquartile_mean(samples: np.ndarray, axis: int = 0) -> Any:
-    """The mean without the lowest and the highest quarter (Agarwal et al. 2021, arXiv:2108.13264)."""
-    return stats.trim_mean(samples, 0.25, axis=axis)
-
+RESAMPLES_PER_CHUNK = 100
+GIVEN_SCALE = "normalised score"
+HUMAN_SCALE = "human-normalised score"
 
 Scores = Sequence[np.ndarray]
 """One array for each env, whose last axis holds its seeds. Any axes before that are resamples."""
 
 
-def pooled_interquartile_mean(scores: Scores) -> Any:
-    return interquartile_mean(np.concatenate(scores, axis=-1), axis=-1)
-
-
-def probability_of_improvement(ours: Scores, theirs: Scores) -> Any:
-    """The chance, on a random env, that a run of ours beats a run of theirs. A tie counts half."""
-    signs = [np.sign(one[..., :, None] - other[..., None, :]) for one, other in zip(ours, theirs, strict=True)]
-    return np.mean([(sign.mean(axis=(-2, -1)) + 1) / 2 for sign in signs], axis=0)
-
-
-def performance_profile(scores: Scores, thresholds: np.ndarray) -> np.ndarray:
-    """The share of runs above each threshold. Every env counts alike."""
-    return np.mean([(seeds[..., None] > thresholds).mean(axis=-2) for seeds in scores], axis=0)
-
-
-def stratified_interval(statistic: Callable[..., Any], *methods: Scores, resamples: int = 10_000) -> tuple[Any, Any]:
-    """The seeds are resampled within each env, and the envs stay as they are."""
-    rng = np.random.default_rng(0)
-    batches = [
-        statistic(*([rng.choice(seeds, (100, len(seeds))) for seeds in scores] for scores in methods))
-        for _ in range(resamples // 100)
-    ]
-    low, high = np.percentile(np.concatenate(batches), [2.5, 97.5], axis=0)
-    return low, high
-
-
-def predicted_median(human_normalized: Mapping[str, float], weights: Mapping[str, float]) -> float:
-    """The median over 57 games, in percent, as a few predict it (Aitchison et al. 2023, arXiv:2210.02019)."""
-    logs = [weight * math.log10(1 + max(100 * human_normalized[game], 0)) for game, weight in weights.items()]
-    return 10 ** sum(logs) - 1
-
-
 class Estimate(NamedTuple):
+    """A statistic, and the ends of its 95% interval if it has one."""
+
     value: float
     low: float | None = None
     high: float | None = None
 
-    def __str__(self) -> str:
-        return f"{self.value:.2f}" + ("" if self.low is None else f" [{self.low:.2f}, {self.high:.2f}]")
+
+def pooled_mean(scores: Scores) -> Any:
+    """Return the mean of all runs."""
+    return np.concatenate(scores, axis=-1).mean(axis=-1)
+
+
+def pooled_interquartile_mean(scores: Scores) -> Any:
+    """Return the mean of all runs but the lowest and the highest quarter (Agarwal et al. 2021, arXiv:2108.13264)."""
+    return stats.trim_mean(np.concatenate(scores, axis=-1), 0.25, axis=-1)
+
+
+def probability_of_improvement(ours: Scores, theirs: Scores) -> Any:
+    """Return the chance, on a random env, that a run of ours beats a run of theirs. A tie counts half."""
+    chances = []
+    for our_seeds, their_seeds in zip(ours, theirs, strict=True):
+        signs = np.sign(our_seeds[..., :, None] - their_seeds[..., None, :])
+        chances.append((signs.mean(axis=(-2, -1)) + 1) / 2)
+    return np.mean(chances, axis=0)
+
+
+def performance_profile(scores: Scores, thresholds: np.ndarray) -> np.ndarray:
+    """Return the fraction of runs above each threshold. Every env counts alike."""
+    fractions = [(seeds[..., None] > thresholds).mean(axis=-2) for seeds in scores]
+    return np.mean(fractions, axis=0)
+
+
+def predicted_median(human_normalized: Mapping[str, float], weights: Mapping[str, float]) -> float:
+    """Return the median over 57 Atari games, in percent, as the few games in `weights` predict it."""
+    log_median = 0.0
+    for game, weight in weights.items():
+        percent = max(100 * human_normalized[game], 0)
+        log_median += weight * math.log10(1 + percent)
+    return 10**log_median - 1
+
+
+def stratified_interval(statistic: Callable[..., Any], *methods: Scores, resamples: int = 10_000) -> tuple[Any, Any]:
+    """Return the 95% percentile bootstrap interval of a statistic. Seeds are resampled within each env."""
+    rng = np.random.default_rng(0)
+
+    def resample(scores: Scores) -> Scores:
+        return [rng.choice(seeds, (RESAMPLES_PER_CHUNK, len(seeds))) for seeds in scores]
+
+    chunks = []
+    for _ in range(resamples // RESAMPLES_PER_CHUNK):
+        resampled = [resample(scores) for scores in methods]
+        chunks.append(statistic(*resampled))
+    low, high = np.percentile(np.concatenate(chunks), [2.5, 97.5], axis=0)
+    return low, high
+
+
+def has_enough_seeds(scores: Scores) -> bool:
+    """Return whether every env has enough seeds for an interval."""
+    return all(len(seeds) >= FEWEST_SEEDS for seeds in scores)
 
 
 def estimate(statistic: Callable[..., Any], *methods: Scores) -> Estimate:
-    """It has an interval only where the seeds can carry one. Resamples that all agree say nothing of its width."""
-    if min(len(seeds) for scores in methods for seeds in scores) >= FEWEST_SEEDS:
-        low, high = map(float, stratified_interval(statistic, *methods))
-        if low < high:
-            return Estimate(float(statistic(*methods)), low, high)
-    return Estimate(float(statistic(*methods)))
+    """Compute a statistic, with an interval if the seeds can support one."""
+    value = float(statistic(*methods))
+    if not all(has_enough_seeds(scores) for scores in methods):
+        return Estimate(value)
+    low, high = stratified_interval(statistic, *methods)
+    if low == high:  # Resamples that all agree say nothing of the interval's width.
+        return Estimate(value)
+    return Estimate(value, float(low), float(high))
 
 
-def pooled_mean(scores: Scores) -> Any:
-    return np.concatenate(scores, axis=-1).mean(axis=-1)
+class Reference(NamedTuple):
+    """The scores that count as 0 and as 1 on an env, and the name of that scale."""
+
+    low: float
+    high: float
+    scale: str = GIVEN_SCALE
+
+    def normalize(self, scores: Any) -> Any:
+        return (scores - self.low) / (self.high - self.low)
+
+
+def published_reference(config: Config, env: str) -> Reference | None:
+    """Return the scores of random play and of a human on `env`, if the config's suite lists them."""
+    try:
+        task = config._changed(env=env)._suite.benchmark_task()
+    except InputError:  # The user's factory has made something that is no game of the suite.
+        return None
+    if task is None:
+        return None
+    _, scores = task
+    if scores is None:
+        return None
+    return Reference(*scores, scale=HUMAN_SCALE)
+
+
+def parse_references(words: Sequence[str], flag: str) -> dict[str, Reference | None]:
+    """Read the values of a flag, each of which is `ENV=LOW:HIGH`, or `ENV` alone."""
+    references: dict[str, Reference | None] = {}
+    for word in words:
+        if "=" not in word:
+            references[word] = None
+            continue
+        env, _, ends = word.rpartition("=")
+        error = InputError(f"{flag} takes ENV=LOW:HIGH, with LOW under HIGH, as in Hopper-v5=0:3500. Got: {word}")
+        try:
+            low, high = (float(end) for end in ends.split(":"))
+        except ValueError:
+            raise error from None
+        if not -math.inf < low < high < math.inf:
+            raise error
+        references[env.strip()] = Reference(low, high)
+    return references

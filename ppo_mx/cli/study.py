@@ -1,182 +1,376 @@
-"""An Optuna study in a folder: which trial comes next, which to stop early, and what came of each."""
+"""An Optuna study in a folder: its search space, which trial comes next, which to stop early, and what came of each.
+
+A trial is Optuna's: one choice of values. It is tried by one run on each of the study's envs.
+"""
 
 import math
-import re
-import time
+import os
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import IO, Any
+from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, distribution_to_json
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+    distribution_to_json,
+)
+from optuna.storages import JournalStorage, RDBStorage
+from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
-from ppo_mx.analysis.references import Reference
-from ppo_mx.cli.grid import UNSAFE_IN_NAMES
-from ppo_mx.cli.study_storage import NAME, open_storage
-from ppo_mx.cli.trials import Lane, Outcome, Trial, Work, claim, ready_for_trials, taking_turns
+from ppo_mx.analysis.statistics import Reference
+from ppo_mx.cli.scheduler import Claim, Job, Outcome, PlannedRun, folder_lock, plan_for_children, safe_name
+from ppo_mx.cli.sweep import parse_value, split_axis
+from ppo_mx.config import Config
 from ppo_mx.config.experiment import Experiment
+from ppo_mx.config.setting_types import to_flag
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.messages import say
+from ppo_mx.run_folder.files import locked
 from ppo_mx.run_folder.folder import RunFolder
 
+STUDY_NAME = "ppo_mx"
+ERROR_KEY = "fault"  # of a failed trial's message, in the journal and in trials.csv
 # Far from the seeds that people choose, so that any of those is new to the search.
-FIRST_TRIAL_SEED, FIRST_FINAL_SEED = 1_000_000, 2_000_000
-STAGES, FIRST_JUDGED_STAGE = 10, 3
-SECONDS_BETWEEN_LOOKS = 0.5
-RAW = Reference(0, 1)
+FIRST_TRIAL_SEED = 1_000_000
+FIRST_FINAL_SEED = 2_000_000
+STAGES = 10  # A run reports its training return to the pruner at each tenth of its steps.
+FIRST_JUDGED_STAGE = 3
+
+SearchSpace = dict[str, BaseDistribution]
+
+
+@dataclass
+class _ActiveTrial:
+    """A trial that this command has claimed, and its runs."""
+
+    trial: optuna.Trial
+    claim: Claim
+    runs: list[PlannedRun]
 
 
 class Study:
-    """A trial is one run on each of `envs`. Its score is the mean of their normalised scores."""
+    """A search that several commands can share. A trial's score is the mean of its runs' normalised scores.
+
+    Attributes:
+        optuna: Optuna's own study.
+        has_lost_runs: Whether a run could not write. Its trial stays open, and no new one begins.
+    """
 
     def __init__(
-        self,
-        folder: Path,
-        base: Experiment,
-        space: dict[str, BaseDistribution],
-        prune: bool,
-        envs: Mapping[str, Reference],
+        self, folder: Path, base: Experiment, space: SearchSpace, prune: bool, envs: Mapping[str, Reference]
     ) -> None:
-        """Call it with the folder locked."""
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._folder, self._base, self._space, self._envs = folder, base, space, envs
-        pruner = optuna.pruners.MedianPruner(n_warmup_steps=FIRST_JUDGED_STAGE) if prune else optuna.pruners.NopPruner()
-        self.optuna = optuna.create_study(
-            storage=open_storage(folder), study_name=NAME, direction="maximize", pruner=pruner, load_if_exists=True
-        )
-        described: dict[str, Any] = {name: distribution_to_json(distribution) for name, distribution in space.items()}
-        described |= {f"--envs {env}": list(reference[:2]) for env, reference in envs.items()}
-        if self.optuna.user_attrs.get("space", described) != described:
-            raise InputError(f"{folder} holds a search over other ranges or envs. Choose another --study-dir.")
-        self.optuna.set_user_attr("space", described)
-        self.lost: set[int] = set()
-        self._last_looks: dict[int, float] = {}
+        """Open or create the study. Call this with the folder locked."""
+        self.folder = folder
+        self._base = base
+        self._space = space
+        self._envs = envs
+        self._follow_ups: list[Job] = []
+        self.has_lost_runs = False
 
-    def _take(self, count: int, claims: ExitStack) -> tuple[optuna.Trial, IO[bytes]] | None:
-        """One that was cut off, or else a new one until there are `count`."""
-        trials = self.optuna.get_trials(deepcopy=False)
-        unfinished = [trial for trial in trials if trial.state == TrialState.RUNNING and trial.number not in self.lost]
-        for number in [trial.number for trial in unfinished] + [len(trials)] * (len(trials) < count and not self.lost):
-            with ExitStack() as attempt:
-                held = attempt.enter_context(claim(self._folder / f"trial-{number:04d}"))
-                if not held or (number < len(trials) and self.optuna.trials[number].state.is_finished()):
-                    continue
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-                    # The liar keeps trials that run side by side from trying the same place.
-                    seed = (self._base.config.seed + number) % 2**32
-                    self.optuna.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
-                asked = (
-                    optuna.Trial(self.optuna, trials[number]._trial_id) if number < len(trials) else self.optuna.ask()
-                )
-                for name, distribution in self._space.items():
-                    asked._suggest(name, distribution)
-                claims.push(attempt.pop_all())
-                return asked, held
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        pruner: optuna.pruners.BasePruner = optuna.pruners.NopPruner()
+        if prune:
+            pruner = optuna.pruners.MedianPruner(n_warmup_steps=FIRST_JUDGED_STAGE)
+        self.optuna = optuna.create_study(
+            storage=_open_storage(folder),
+            study_name=STUDY_NAME,
+            direction="maximize",
+            pruner=pruner,
+            load_if_exists=True,
+        )
+        search: dict[str, Any] = {name: distribution_to_json(distribution) for name, distribution in space.items()}
+        for env, reference in envs.items():
+            search[f"--envs {env}"] = [reference.low, reference.high]
+        if self.optuna.user_attrs.get("space", search) != search:
+            raise InputError(f"{folder} holds a search over other ranges or envs. Choose another --study-dir.")
+        self.optuna.set_user_attr("space", search)
+
+    def next_job(self, trial_count: int) -> Job | None:
+        """Return the next run of a trial that is under way, or else the first run of another trial."""
+        while not self._follow_ups and not self.has_lost_runs:
+            with folder_lock(self.folder):
+                claimed = self._claim_trial(trial_count)
+            if claimed is None:
+                break
+            self._begin(*claimed)
+        if self._follow_ups:
+            return self._follow_ups.pop(0)
         return None
 
-    def work(self, count: int, lane: Lane) -> Work:
-        while True:
-            with ExitStack() as claims:
-                with taking_turns(self._folder):
-                    taken = self._take(count, claims)
-                if taken is None:
-                    return
-                yield from self._try(*taken, lane)
+    def _claim_trial(self, trial_count: int) -> tuple[optuna.Trial, Claim] | None:
+        """Claim a trial that was cut off, or else a new one until there are `trial_count`."""
+        trials = self.optuna.get_trials(deepcopy=False)
+        numbers = [trial.number for trial in trials if trial.state == TrialState.RUNNING]
+        if len(trials) < trial_count:
+            numbers.append(len(trials))
+        for number in numbers:
+            claim = Claim(self.folder / _trial_name(number))
+            is_new = number == len(trials)
+            # The state is read again, since the trial's owner may have ended it just before we got the claim.
+            if claim.file is not None and (is_new or not self._frozen(number).state.is_finished()):
+                return self._ask(number, is_new), claim
+            claim.release()
+        return None
 
-    def _try(self, asked: optuna.Trial, held: IO[bytes], lane: Lane) -> Work:
-        name = f"trial-{asked.number:04d}"
+    def _frozen(self, number: int) -> FrozenTrial:
+        return self.optuna.get_trials(deepcopy=False)[number]
+
+    def _ask(self, number: int, is_new: bool) -> optuna.Trial:
+        """Return a trial with a value for each setting. One that was cut off keeps its values."""
+        seed = (self._base.config.seed + number) % 2**32
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            # The liar keeps trials that run side by side from trying the same place.
+            self.optuna.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
+        if is_new:
+            trial = self.optuna.ask()
+        else:
+            trial = optuna.Trial(self.optuna, self._frozen(number)._trial_id)
+        for name, distribution in self._space.items():
+            trial._suggest(name, distribution)
+        return trial
+
+    def _begin(self, trial: optuna.Trial, claim: Claim) -> None:
+        name = _trial_name(trial.number)
         try:
-            runs = self.runs(name, asked.params, FIRST_TRIAL_SEED + asked.number)
-        except Exception as fault:  # The user's code may refuse these values in any way.
-            say(f"{name} failed: {fault}")
-            return self._rule_out(asked, str(fault))
-        for index, run in enumerate(runs):
-            judge = partial(self._should_stop, asked, runs[: index + 1])
-            outcome = (yield from run.run(lane, held, judge)) if run.score() is None else Outcome.SCORED
-            self._report(asked, runs[: index + 1])
-            if outcome == Outcome.LOST:
-                return self.lost.add(asked.number)
-            if outcome != Outcome.SCORED:
-                return self._rule_out(asked, f"see {run.log.name}" if outcome == Outcome.FAILED else None)
-        return self.optuna.tell(asked, self.score(runs))
+            runs = self.plan_runs(name, trial.params, FIRST_TRIAL_SEED + trial.number, is_selection=True)
+        except Exception as error:  # The user's code may refuse these values in any way.
+            say(f"{name} failed: {error}")
+            self._prune(trial, str(error))
+            claim.release()
+            return
+        for run in runs:
+            run.plan.refuse_other_run(run.folder, "--study-dir")
+        self._advance(_ActiveTrial(trial, claim, runs))
 
-    def _rule_out(self, asked: optuna.Trial, fault: str | None) -> None:
-        """TPE ignores a trial that failed, and would try there again. It avoids one that was pruned."""
-        if fault:
-            asked.set_user_attr("fault", fault)
-        self.optuna.tell(asked, state=TrialState.PRUNED)
+    def _advance(self, active: _ActiveTrial) -> None:
+        """Queue the trial's first run that has no score. If all have one, complete the trial."""
+        for index, run in enumerate(active.runs):
+            if run.score() is None:
+                on_end = partial(self._end_run, active, index)
+                should_stop = partial(self._should_stop, active, index)
+                self._follow_ups.append(Job(run, active.claim, on_end, should_stop))
+                return
+            self._report_progress(active, index)
+        self.optuna.tell(active.trial, self.score(active.runs))
+        active.claim.release()
 
-    def runs(self, name: str, values: dict[str, Any], seed: int) -> list[Trial]:
-        changes = {f"{name}-{re.sub(UNSAFE_IN_NAMES, '-', env)}": {"env": env} for env in self._envs} or {name: {}}
-        return [
-            Trial(
-                ready_for_trials(self._base.replace(**values | change, seed=seed))[0], RunFolder(self._folder / folder)
-            )
-            for folder, change in changes.items()
-        ]
+    def _end_run(self, active: _ActiveTrial, index: int, outcome: Outcome) -> None:
+        if outcome == Outcome.SCORED:
+            self._advance(active)
+            return
+        self._report_progress(active, index)
+        if outcome == Outcome.LOST:
+            self.has_lost_runs = True
+        elif outcome == Outcome.FAILED:
+            self._prune(active.trial, f"see {active.runs[index].log.name}")
+        else:
+            self._prune(active.trial, error=None)
+        active.claim.release()
 
-    def _normalized(self, run: Trial, score: Any) -> float:
-        return self._envs.get(run.experiment.config.env, RAW).normalized(score)
+    def _prune(self, trial: optuna.Trial, error: str | None) -> None:
+        """End a trial as pruned, even if it failed. TPE would ignore a failed trial, and try there again."""
+        if error is not None:
+            trial.set_user_attr(ERROR_KEY, error)
+        self.optuna.tell(trial, state=TrialState.PRUNED)
 
-    def score(self, runs: Sequence[Trial]) -> float | None:
-        scores = [run.score() for run in runs]
-        return None if None in scores else fmean(map(self._normalized, runs, scores))
+    def _should_stop(self, active: _ActiveTrial, index: int) -> bool:
+        has_new_stage = self._report_progress(active, index)
+        return has_new_stage and active.trial.should_prune()
 
-    def _report(self, asked: optuna.Trial, runs: Sequence[Trial]) -> bool:
-        """The last run's training return at each tenth that has gone by, plus the earlier runs' scores. Any new?"""
-        (*earlier, run), known = runs, self.optuna.get_trials(deepcopy=False)[asked.number].intermediate_values
-        due: dict[int, float] = {}
-        with suppress(InputError, RunError):
-            steps, returns = run.folder.metrics.column("return_mean")
-            stage_steps = run.experiment.config.total_steps / STAGES
-            reached = min(math.floor(steps[-1] / stage_steps), STAGES - 1) if len(steps) else 0
-            due = {
-                len(earlier) * STAGES + stage: returns[steps.searchsorted(stage * stage_steps)]
-                for stage in range(1, reached + 1)
-            }
-        for stage in (new := sorted(due.keys() - known.keys())):
-            asked.report(
-                sum(self._normalized(each, each.score()) for each in earlier) + self._normalized(run, due[stage]), stage
-            )
-        return bool(new)
+    def _report_progress(self, active: _ActiveTrial, index: int) -> bool:
+        """Report a run's training return at each stage, plus the earlier runs' scores. Return whether any was new."""
+        run = active.runs[index]
+        reported = self._frozen(active.trial.number).intermediate_values
+        earlier_scores = sum(self._normalize(earlier, earlier.score()) for earlier in active.runs[:index])
+        has_new_stage = False
+        for stage, training_return in enumerate(_returns_by_stage(run), start=index * STAGES + 1):
+            if stage not in reported:
+                active.trial.report(earlier_scores + self._normalize(run, training_return), stage)
+                has_new_stage = True
+        return has_new_stage
 
-    def _should_stop(self, asked: optuna.Trial, runs: Sequence[Trial]) -> bool:
-        if time.monotonic() < self._last_looks.get(asked.number, 0) + SECONDS_BETWEEN_LOOKS:
-            return False
-        self._last_looks[asked.number] = time.monotonic()
-        return self._report(asked, runs) and asked.should_prune()
+    def plan_runs(self, name: str, values: Mapping[str, Any], seed: int, is_selection: bool) -> list[PlannedRun]:
+        """Plan a run with these values on each of the study's envs."""
+        experiment = self._base.replace(**values, seed=seed)
+        variants = {name: experiment}
+        if self._envs:
+            variants = {f"{name}-{safe_name(env)}": experiment.replace(env=env) for env in self._envs}
+        runs = []
+        for folder_name, variant in variants.items():
+            runs.append(PlannedRun(plan_for_children(variant), RunFolder(self.folder / folder_name), is_selection))
+        return runs
+
+    def score(self, runs: Sequence[PlannedRun]) -> float | None:
+        """Return the mean normalised score of one run on each env, or None if any has no score."""
+        scores = []
+        for run in runs:
+            score = run.score()
+            if score is None:
+                return None
+            scores.append(self._normalize(run, score))
+        return fmean(scores)
+
+    def _normalize(self, run: PlannedRun, score: Any) -> float:
+        if not self._envs:
+            return score
+        return self._envs[run.plan.experiment.config.env].normalize(score)
 
     def is_over(self) -> bool:
+        """Return whether no command has a trial under way."""
         return not self.optuna.get_trials(deepcopy=False, states=[TrialState.RUNNING])
 
-    def best(self, count: int) -> list[FrozenTrial]:
-        """Finished trials of different values, best first."""
-        distinct: dict[str, FrozenTrial] = {}
-        for trial in sorted(self.optuna.get_trials(states=[TrialState.COMPLETE]), key=_rank, reverse=True):
-            distinct.setdefault(repr(sorted(trial.params.items())), trial)
-        return list(distinct.values())[:count]
+    def best_trials(self, count: int) -> list[FrozenTrial]:
+        """Return complete trials of different values, best first."""
+        complete = self.optuna.get_trials(states=[TrialState.COMPLETE])
+        by_values: dict[str, FrozenTrial] = {}
+        for trial in sorted(complete, key=_rank, reverse=True):
+            by_values.setdefault(repr(sorted(trial.params.items())), trial)
+        return list(by_values.values())[:count]
 
     def importances(self) -> dict[str, float]:
-        """Each setting's share in what sets the better trials apart (PED-ANOVA, arXiv:2304.10255)."""
-        ended = sorted((trial for trial in self.optuna.trials if trial.state.is_finished()), key=_rank)
+        """Return how much each setting does to set the better trials apart (PED-ANOVA, arXiv:2304.10255)."""
+        ended = [trial for trial in self.optuna.trials if trial.state.is_finished()]
+        if len(ended) < 2:
+            return {}
+        # A pruned trial has no score, but it tells which values are bad. So each trial's rank stands for its score.
         ranked = optuna.create_study(direction="maximize")
-        for place, trial in enumerate(ended):  # A pruned trial tells which values are bad.
-            ranked.add_trial(optuna.create_trial(params=trial.params, distributions=trial.distributions, value=place))
-        complete = sum(trial.state == TrialState.COMPLETE for trial in ended)
+        for rank, trial in enumerate(sorted(ended, key=_rank)):
+            ranked.add_trial(optuna.create_trial(params=trial.params, distributions=trial.distributions, value=rank))
+        complete_fraction = fmean(trial.state == TrialState.COMPLETE for trial in ended)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=min(complete / len(ended), 0.5))
-            return optuna.importance.get_param_importances(ranked, evaluator=evaluator) if len(ended) > 1 else {}
+            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=min(complete_fraction, 0.5))
+            return optuna.importance.get_param_importances(ranked, evaluator=evaluator)
 
 
-def _rank(trial: FrozenTrial) -> tuple[float, ...]:
-    """A finished trial is above any that was pruned, and one that went further above one that was pruned sooner."""
+def _trial_name(number: int) -> str:
+    return f"trial-{number:04d}"
+
+
+def _returns_by_stage(run: PlannedRun) -> list[float]:
+    """Return the training return at each stage that a run has passed, except for its end."""
+    try:
+        steps, returns = run.folder.metrics.column("return_mean")
+    except (InputError, RunError):
+        return []
+    if len(steps) == 0:
+        return []
+    steps_per_stage = run.plan.experiment.config.total_steps / STAGES
+    passed = min(math.floor(steps[-1] / steps_per_stage), STAGES - 1)
+    return [returns[steps.searchsorted(stage * steps_per_stage)] for stage in range(1, passed + 1)]
+
+
+def _rank(trial: FrozenTrial) -> tuple[float, float]:
+    """Return a sort key: failed trials, then pruned ones by how far they got, then complete ones by their score."""
     if trial.state == TrialState.COMPLETE:
         return math.inf, trial.value or 0
-    return (-1, 0) if "fault" in trial.user_attrs else max(trial.intermediate_values.items(), default=(0, 0))
+    if ERROR_KEY in trial.user_attrs:
+        return -1, 0
+    return max(trial.intermediate_values.items(), default=(0, 0))
+
+
+# The search space
+
+
+def parse_search_space(declared: Any, flags: Sequence[Sequence[str]], config: Config) -> SearchSpace:
+    """Read a module's `search` and the --search flags. A flag replaces what the module declares for its setting."""
+    if not isinstance(declared, Mapping):
+        raise InputError(
+            'A module\'s `search` must be a dict, as in {"learning_rate": "log:1e-5:1e-2", "epochs": [4, 10]}.'
+        )
+    axes = dict(declared)
+    for words in flags:
+        name, values = split_axis(words)
+        axes[name] = values
+    if not axes:
+        raise InputError("Name what to search, as in: --search learning-rate log:1e-5:1e-2 --search epochs 4 10")
+    if "seed" in axes:
+        raise InputError("seed cannot be searched: each trial has its own.")
+    return {name: _parse_distribution(name, values, config) for name, values in axes.items()}
+
+
+def _parse_distribution(name: str, values: Any, config: Config) -> BaseDistribution:
+    """Read two or more choices, or one range."""
+    if not isinstance(values, list | tuple):
+        values = [values]
+    if len(values) > 1:
+        if any(callable(value) for value in values):
+            raise InputError(f"The choices for {name} must name their code as text, as in 'my_module:my_function'.")
+        choices = [to_flag(parse_value(config, name, value)) for value in values]
+        return CategoricalDistribution(list(dict.fromkeys(choices)))
+
+    error = InputError(
+        f"The search over {name} takes a range as LOW:HIGH or log:LOW:HIGH, or two or more choices. "
+        "A range must rise, and a log range lie above 0."
+    )
+    if not values:
+        raise error
+    text = str(values[0]).lower()
+    is_log = text.startswith("log:")
+    ends = text.removeprefix("log:").split(":")
+    if len(ends) != 2:
+        raise error
+    low = parse_value(config, name, ends[0])
+    high = parse_value(config, name, ends[1])
+    are_numbers = type(low) in (int, float) and type(high) in (int, float)
+    if not are_numbers or low >= high or (is_log and low <= 0):
+        raise error
+    if isinstance(low, int):
+        return IntDistribution(low, high, log=is_log)
+    return FloatDistribution(low, high, log=is_log)
+
+
+# The storage
+
+
+class _JournalLock:
+    """A lock that the system frees. Optuna's own is a file, which a killed process leaves behind."""
+
+    def __init__(self, journal: Path) -> None:
+        self._journal = journal
+        self._held = ExitStack()
+
+    def acquire(self) -> bool:
+        self._held.enter_context(locked(self._journal.with_name(f".{self._journal.name}.lock"), wait=True))
+        self._drop_torn_line()
+        return True
+
+    def release(self) -> None:
+        self._held.close()
+
+    def _drop_torn_line(self) -> None:
+        """Remove a last line that a full disk cut short."""
+        with self._journal.open("rb") as file:
+            file.seek(max(self._journal.stat().st_size - 1, 0))
+            last_byte = file.read()
+        if last_byte not in (b"", b"\n"):
+            os.truncate(self._journal, self._journal.read_bytes().rfind(b"\n") + 1)
+
+
+def _open_journal(path: Path) -> JournalStorage:
+    return JournalStorage(JournalFileBackend(str(path), _JournalLock(path)))  # type: ignore[arg-type]
+
+
+def _open_storage(folder: Path) -> JournalStorage:
+    """Open the study's journal, which Optuna allows on a network file system. A study in SQLite is copied into it."""
+    journal = folder / "study.journal"
+    database = folder / "study.db"
+    if database.exists() and not journal.exists():
+        from sqlalchemy import URL
+
+        draft = folder / ".study.journal.partial"
+        draft.unlink(missing_ok=True)
+        source = RDBStorage(str(URL.create("sqlite", database=str(database))))
+        optuna.copy_study(from_study_name=STUDY_NAME, from_storage=source, to_storage=_open_journal(draft))
+        draft.replace(journal)
+    return _open_journal(journal)

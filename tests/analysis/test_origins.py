@@ -2,7 +2,9 @@
 
 import csv
 import json
-import os
+import re
+import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -11,6 +13,9 @@ import pytest
 
 import ppo_mx
 from helpers import TINY, TINY_FLAGS, column, run_process, stop_at
+from ppo_mx.config.experiment import Experiment
+from ppo_mx.run.planning import plan_run
+from ppo_mx.run_folder.folder import RunFolder
 
 
 def means(cli, *runs):
@@ -38,7 +43,7 @@ def test_a_score_of_other_weights_is_left_out(cli, train):
     (second / "score.json").write_text(json.dumps(ppo_mx.evaluate(first)))
     assert "score.json is of weights that are neither" in cli("report", "runs").out
     assert {shows: seeds for (_, shows), (_, seeds) in means(cli, "runs").items()} == {
-        "evaluation of the last weights (eval_deterministic=true, eval_max_steps=10000)": 1,
+        "evaluation of the last weights (eval_deterministic=true, eval_epsilon=0, eval_max_steps=10000)": 1,
         "last training episodes": 1,
     }
 
@@ -54,8 +59,84 @@ def test_a_run_with_another_history_is_another_method(cli, train):
     (train("runs/forgetful", seed=5) / "run.json").write_text("{")
     relabelled = train("runs/relabelled", seed=6, gamma=0.5) / "config.json"
     relabelled.write_text(relabelled.read_text().replace('"gamma": 0.5', '"gamma": 0.99'))
-    os.utime(relabelled, (2e9, 2e9))
     assert sorted(seeds for _, seeds in means(cli, "runs").values()) == [1] * 6 + [2]
+
+
+def test_a_short_evaluation_does_not_replace_a_longer_one(cli, train):
+    run = train(eval_interval=128, eval_episodes=50)
+    (final,) = column(run, "mean_return", "evaluations")
+    (run / "score.json").write_text(cli("evaluate", run, "--episodes=1", "--json").out)
+    assert list(means(cli, run).values()) == [(final, 1)]
+    longer = ppo_mx.evaluate(run, episodes=51)["mean_return"]
+    assert list(means(cli, run).values()) == [(longer, 1)]
+
+
+def fail(iteration):
+    if iteration.step >= 64:
+        raise ZeroDivisionError
+
+
+def interrupt(iteration):
+    if iteration.step >= 96:
+        signal.raise_signal(signal.SIGINT)
+
+
+def test_a_backup_and_a_crashed_first_try_are_no_further_seeds(cli, train):
+    with pytest.raises(ZeroDivisionError):
+        train("runs/0 first try", seed=2, callbacks=[fail])
+    runs = [train(f"runs/{seed}", seed=seed) for seed in (1, 2, 3, 4)]
+    shutil.copytree(runs[0], "runs/backup/1")
+    expected = np.mean([column(run, "return_mean")[-1] for run in runs])
+    assert means(cli, "runs") == {("ppo", "last training episodes"): (pytest.approx(expected), 4)}
+    cli("plot", "runs", "--output=plot.svg")
+    assert re.findall(r">([^<]*seed[^<]*)<", Path("plot.svg").read_text()) == ["CartPole-v1 (4 seeds: mean and range)"]
+
+
+def test_seeds_on_a_vector_env_that_are_extended_alike_are_one_method(cli, train):
+    runs = [train(f"runs/{seed}", seed=seed, vector_env="gymnasium") for seed in (1, 2, 3)]
+    assert len({column(run, "step")[-1] for run in runs}) > 1
+    for run in runs:
+        assert cli("resume", run, "--total-steps=256").status == 0
+    assert [seeds for _, seeds in means(cli, "runs").values()] == [3]
+
+
+def test_a_run_that_ctrl_c_stopped_is_an_unfinished_row(cli, train):
+    with pytest.raises(KeyboardInterrupt):
+        train(total_steps=10_000, callbacks=[interrupt])
+    (row,) = csv.DictReader(cli("report", "run", "--each-run", "--format=csv").out.splitlines())
+    returns = column("run", "return", "episodes")
+    assert (row["step"], row["episodes"], row["shows"]) == (
+        "96",
+        str(len(returns)),
+        "last training episodes, unfinished",
+    )
+    assert float(row["mean_return"]) == pytest.approx(np.mean(returns))
+
+
+OTHER_LOSS = """
+import ppo_mx
+from experiments.hyperparams.atari_fast import config
+
+def doubled(F, data, config):
+    return {"loss": 2 * ppo_mx.ppo_loss(F, data, config)["loss"]}
+
+config = config.replace(loss_function=doubled)
+"""
+
+
+def test_only_a_label_that_the_user_chose_joins_a_preset_and_a_module_built_on_it(cli):
+    Path("other_loss.py").write_text(OTHER_LOSS)
+    Path("preset.py").write_text("from experiments.hyperparams.atari_fast import config")
+
+    def methods(folder, **label):
+        for source, game in (("other_loss.py", "Pong"), ("preset.py", "Breakout")):
+            experiment = Experiment.of_file(Path(source)).replace(env=game, num_envs=2, workers=1, **label)
+            plan_run(experiment).create(RunFolder(Path(folder, game)))
+        rows = csv.DictReader(cli("report", folder, "--each-run", "--format=csv").out.splitlines())
+        return [row["method"] for row in rows]
+
+    assert len(set(methods("plain"))) == 2
+    assert methods("labelled", label="mine") == ["mine", "mine"]
 
 
 PAID = """

@@ -1,3 +1,4 @@
+import json
 from xml.etree import ElementTree
 
 import numpy as np
@@ -5,7 +6,6 @@ import pytest
 from matplotlib.figure import Figure
 
 from ppo_mx.analysis.figure import draw
-from ppo_mx.config.user_code import UserCode
 from ppo_mx.run_folder.folder import RunFolder
 
 
@@ -14,7 +14,7 @@ def runs(tmp_path):
     for name, seed, env in (("a", 1, "$x$<b>\x1b"), ("b", 2, "$x$<b>\x1b"), ("c", 1, "Other"), ("d", 2, "Other")):
         folder = RunFolder(tmp_path / "runs" / name)
         folder.path.mkdir(parents=True)
-        folder.write_experiment({"seed": seed, "env": env, "total_steps": 30}, UserCode())
+        (folder.path / "config.json").write_text(json.dumps({"format": 3, "seed": seed, "env": env, "total_steps": 30}))
         # The last line is still being written.
         folder.metrics.path.write_text(f"step,wall_seconds,return_mean\n10,60,\n20,120,{seed}\n30,180,5\n40,2")
     folder.metrics.path.write_text("step,wall_seconds,return_mean\n20,120,1\n")
@@ -26,6 +26,12 @@ def test_seeds_form_one_curve_and_the_legend_stays_text(cli, runs):
     texts = set(ElementTree.parse("plot.svg").getroot().itertext())
     assert {"env=$x$<b>  (2 seeds: mean and range)", "env=Other (1 seed)", "env=Other, unfinished (1 seed)"} <= texts
     assert {"wall time, minutes", "training return, last 100 episodes"} <= texts
+
+
+def test_a_group_names_its_curves_and_keeps_envs_apart(cli, runs):
+    assert cli("plot", "--group", "_mine", runs / "a", runs / "b", runs / "c", "--output=plot.svg").status == 0
+    texts = set(ElementTree.parse("plot.svg").getroot().itertext())
+    assert {"_mine  env=$x$<b>  (2 seeds: mean and range)", "_mine  env=Other (1 seed)"} <= texts
 
 
 @pytest.mark.parametrize(("name", "magic"), [("plot.png", b"\x89PNG"), ("plot.PDF", b"%PDF")])

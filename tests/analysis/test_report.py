@@ -4,25 +4,27 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from atari import AtariConfig
-from atari.scores import reference_scores
+from atari.config import reference_scores
 from ppo_mx import Config
 from ppo_mx.analysis import formats, statistics
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.run_folder.folder import RunFolder
 
 
 def write_run(name, score, capped=0, kind=AtariConfig, changed=None, **settings):
-    """With a score as the first releases wrote it."""
-    folder, experiment = RunFolder(Path("runs", name)), Experiment(kind(**{"total_steps": 20} | settings)._validated())
-    folder.path.mkdir(parents=True)
-    folder.write_experiment(experiment.to_data(), experiment.code)
-    folder.metrics.path.write_text(f"step,episodes,return_mean\n10,5,0\n20,10,{score}\n")
+    """Write a run of format 3, with a score as the first releases wrote it."""
+    path = Path("runs", name)
+    path.mkdir(parents=True)
+    config = kind(**{"total_steps": 20} | settings)._validated()
+    (path / "config.json").write_text(json.dumps({"format": 3} | Experiment(config).to_data()))
+    (path / "run.json").write_text('{"starts": []}')
+    (path / "metrics.csv").write_text(f"step,episodes,return_mean\n10,5,0\n20,10,{score}\n")
     details = {"mean_return": score, "step": 20, "episodes": 100, "capped": capped, "changed_settings": changed or {}}
-    (folder.path / "score.json").write_text(json.dumps(details))
-    return folder.path
+    (path / "score.json").write_text(json.dumps(details))
+    return path
 
 
 def rows(cli, *flags):
@@ -97,13 +99,65 @@ def test_methods_are_compared_on_what_they_share(cli):
     outcome = cli("report", "runs", "--plots=plots")
     assert "44.90 (30.50 to 59.30) n=2, 100 episodes each" in outcome.out
     assert "evaluation of the last weights, on Breakout, Pong" in outcome.out
+    assert outcome.out.splitlines()[0].split()[-2:] == ["=new", "old"]
     assert sorted(path.name for path in Path("plots").iterdir()) == ["curves.png", "profile.png"]
 
 
 def test_repeats_of_a_seed_are_not_seeds(cli):
     for name in "abc":
         write_run(name, 5)
-    assert {method for _, _, method in numbers(cli)} == {"ppo  [a]", "ppo  [b]", "ppo  [c]"}
+    assert means(cli) == [(5, 1)]
+    assert cli("report", "runs").out.count("repeats seed 1 of") == 2
+
+
+@pytest.mark.parametrize(
+    ("seeds", "heading", "cell"),
+    [(1, "", "0.00 n=1"), (2, " (worst to best seed)", "5.00 (0.00 to 10.00) n=2"), (5, " [95% interval]", "20.00 [")],
+)
+def test_the_heading_says_what_the_spread_is(cli, seeds, heading, cell):
+    for seed in range(seeds):
+        write_run(str(seed), 10 * seed, kind=Config, seed=seed)
+    header, _, row = cli("report", "runs", "--format=markdown").out.splitlines()[:3]
+    assert header == f"| env | method | mean return{heading} | shows |"
+    assert row.startswith(f"| CartPole-v1 | ppo | {cell}")
+
+
+def test_a_group_pools_what_it_is_given_and_notes_what_differs(cli):
+    write_run("a", 10, kind=Config, gamma=0.5)
+    write_run("b", 20, kind=Config, seed=2, env_kwargs={"sutton_barto_reward": True})
+    write_run("c", 90, kind=Config, seed=3)
+    assert means(cli) == [(10, 1), (20, 1), (90, 1)]
+    assert "kept apart, as they differ in env_kwargs, gamma." in cli("report", "runs").err
+    group = ["--group", "=mine", "runs/a", "runs/b"]
+    found = {row["method"]: (row["value"], row["seeds"]) for row in rows(cli, *group) if row["seeds"]}
+    assert found == {"'=mine": ("15.0", "2"), "ppo": ("90.0", "1")}
+    assert "=mine pools runs that differ in env_kwargs, gamma." in cli("report", *group).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--group runs", "a name and then paths"), ("--group a runs --group b runs", "in two groups"), ("", "at least")],
+)
+def test_a_wrong_group_is_refused(cli, flags, message):
+    write_run("a", 10, kind=Config)
+    outcome = cli("report", *flags.split())
+    assert (outcome.status, message in outcome.err) == (2, True)
+
+
+def test_a_report_of_an_old_study_shows_only_the_fresh_seeds(cli):
+    write_run("trial-0000", 500, kind=Config, seed=1_000_000)
+    write_run("final-0000-seed2000000", 20, kind=Config, seed=2_000_000)
+    Path("runs/study.journal").touch()
+    assert means(cli) == [(20, 1)]
+    assert "selection runs (1)" in cli("plot", "runs", "--output=all.png").err
+    assert cli("plot", "runs/trial-0000", "--output=trial.png").status == 0
+
+
+def test_a_score_on_another_env_is_no_seed_of_that_env(cli):
+    write_run("native", 20, env="Pong")
+    write_run("visitor", -21, seed=2, changed={"env": "Pong"})
+    write_run("other visitor", -19, env="Qbert", seed=3, changed={"env": "Pong"})
+    assert means(cli) == [(-21, 1), (-19, 1), (20, 1)]
 
 
 @pytest.mark.parametrize("target", [None, 400])
@@ -142,7 +196,7 @@ def test_a_game_with_no_human_score_is_named_and_left_out(cli):
     assert "Pooyan is in no interquartile mean" in cli("report", "runs").out
 
 
-def test_a_methods_figures_do_not_depend_on_its_rivals(cli):
+def test_a_methods_numbers_do_not_depend_on_its_rivals(cli):
     flags = "--reference", "CartPole-v1=0:500", "Acrobot-v1=-500:0"
     write_run("a", 250, kind=Config, label="mine")
     write_run("b", -100, kind=Config, label="mine", env="Acrobot-v1")
@@ -185,4 +239,4 @@ def test_files_that_were_edited_are_read_or_refused(cli):
     ],
 )
 def test_labels_stay_text(write, label, written):
-    assert written in write([["label", "score"], [label, -2]]).splitlines()
+    assert written in write(pd.DataFrame({"label": [label], "score": [-2]})).splitlines()

@@ -7,10 +7,9 @@ import optuna
 import pytest
 
 from helpers import TINY, started, tiny, wait_until
-from ppo_mx.analysis.references import Reference
-from ppo_mx.cli.search_space import read_search_space
-from ppo_mx.cli.study import Study
-from ppo_mx.cli.trials import Outcome, Trial
+from ppo_mx.analysis.statistics import Reference
+from ppo_mx.cli.scheduler import Outcome, PlannedRun
+from ppo_mx.cli.study import FIRST_FINAL_SEED, Study, parse_search_space
 from ppo_mx.config.experiment import Experiment
 
 MODULE = f"""
@@ -65,32 +64,39 @@ def test_a_study_survives_a_kill_a_twin_and_failures_and_finds_the_best(cli):
     assert (best.dial, best.epochs, 1e-5 <= best.learning_rate <= 1e-2, 0.5 <= best.gamma <= 0.9) == (1, 1, True, True)
     assert Path("study/importance.png").stat().st_size
     assert "other ranges" in cli(*tune, "--search", "dial", "1:4").err
+    assert "has epochs 1, not 2" in cli(*tune, "--epochs=2").err
+
+    *finalists, left_out = csv.DictReader(cli("report", "study", "--each-run", "--format=csv").out.splitlines())
+    assert [int(row["seed"]) for row in finalists] == [FIRST_FINAL_SEED] * 2
+    fresh = sorted(float(row["fresh_seeds_mean"]) for row in trials() if row["fresh_seeds_mean"])
+    assert sorted(float(row["mean_return"]) for row in finalists) == fresh
+    assert "selection runs" in left_out["shows"]
 
 
 @pytest.fixture
 def search(tmp_path, monkeypatch):
     """A study whose runs are stood in for by `result(config)`, which gives a score or an Outcome."""
 
-    def call(result, count, prune=False, envs=(), **space):
-        def run(trial, lane, held, should_stop):
-            yield
-            if isinstance(score := result(trial.experiment.config), Outcome):
-                return score
-            trial.folder.path.mkdir()
-            trial.folder.metrics.path.write_text(f"step,return_mean\n50,{score}\n")
-            if should_stop():
-                return Outcome.STOPPED
-            scores[trial.folder.path] = score
-            return Outcome.SCORED
+    def run(job, result):
+        score = result(job.run.plan.experiment.config)
+        if isinstance(score, Outcome):
+            return score
+        job.run.folder.path.mkdir()
+        job.run.folder.metrics.path.write_text(f"step,return_mean\n50,{score}\n")
+        if job.should_stop():
+            return Outcome.STOPPED
+        scores[job.run.folder.path] = score
+        return Outcome.SCORED
 
-        monkeypatch.setattr(Trial, "run", run)
+    def call(result, count, prune=False, envs=(), **space):
         base = Experiment(tiny(total_steps=100))
-        study = Study(tmp_path, base, read_search_space(space, [], base.config), prune, dict(envs))
-        list(study.work(count, None))
+        study = Study(tmp_path, base, parse_search_space(space, [], base.config), prune, dict(envs))
+        for job in iter(lambda: study.next_job(count), None):
+            job.on_end(run(job, result))
         return study
 
     scores = {}
-    monkeypatch.setattr(Trial, "score", lambda trial: scores.get(trial.folder.path))
+    monkeypatch.setattr(PlannedRun, "score", lambda run: scores.get(run.folder.path))
     return call
 
 

@@ -1,1 +1,1 @@
-"""One module for each ppo-mx command."""
+# SHIM: this package goes once COMMANDS in cli/program.py names the flat modules.

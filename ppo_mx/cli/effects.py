@@ -1,1 +1,0 @@
-from ppo_mx.config.metadata import refuse_idle_setting  # SHIM  # noqa

@@ -1,1 +1,0 @@
-from ppo_mx.cli.program import output_file  # SHIM  # noqa

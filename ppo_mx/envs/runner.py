@@ -13,7 +13,7 @@ from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
 
 MAX_REPLAY_STEPS = 120_000  # above the longest Atari game
-MIN_LOG_ROOM = 64
+MIN_LOG_ROOM = 256  # the steps after which an action log is compacted, at the least
 Selection = np.ndarray | None
 """The positions of the envs that took a step. None stands for all, which then need no slow indexing."""
 
@@ -345,7 +345,10 @@ class EnvRunner:
                 actions = np.concatenate(actions)
             step, _ = self._advance(actions, active)
             row_times = times[active].ravel()
-            row_times += 1 if step.valid is None else step.valid
+            if step.valid is None:
+                row_times += 1
+            else:
+                row_times += step.valid
             row_times[list(step.last_observations)] = 0
             times[active] = row_times.reshape(len(active), -1)
         return times
@@ -354,7 +357,6 @@ class EnvRunner:
         """Return the positions of the replayed envs that do not stand where the saved ones stood."""
         missed = []
         for position, state in states.items():
-            # Without its leading axis of one row, a single env's observation compares as it was saved.
             observation = self._adapter.observe([position])
             if not self.spaces.agents:
                 observation = take(observation, 0)

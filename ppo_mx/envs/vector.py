@@ -124,7 +124,7 @@ class _BatchAdapter(Adapter):
 
     def _describe_ends(self, positions: list[int], rows: list[int], places: list[int]) -> EpisodeEnds:
         """Do the work of `episode_ends`. `rows` are these envs' in the batches of the last step."""
-        ends = EpisodeEnds({}, self._terminated.take(rows).tolist(), [], [1] * len(rows))
+        ends = EpisodeEnds({}, [], [], [1] * len(rows))
         for number, row in enumerate(rows):
             if self._resets_in_same_step and self._done[row]:
                 observation = self._final_observation(row)
@@ -137,6 +137,7 @@ class _BatchAdapter(Adapter):
             if self._config.info_keys:
                 info = read_episode_info(self._info_row(row), self._config.info_keys)
             ends.infos.append(info)
+            ends.terminated.append(self._terminated.item(row))
         return ends
 
     def _final_observation(self, row: int) -> Arrays:

@@ -45,8 +45,8 @@ def test_both_back_ends_give_the_same_frames_and_rewards(settings):
 @pytest.mark.slow
 @pytest.mark.parametrize("chance", [0, 0.25])
 @pytest.mark.parametrize("num_envs", [None, 1], ids=["wrappers", "native"])
-def test_sticky_actions_lose_that_share_of_one_frame_taps(num_envs, chance):
-    """With no ball served, only the paddle can change the picture."""
+def test_sticky_actions_lose_that_fraction_of_one_frame_taps(num_envs, chance):
+    """With no ball served, only the paddle can change the image."""
     noop, right, left, taps = 0, 2, 3, 400
     bare = {"frame_skip": 1, "frame_stack": 1, "max_pool": False, "noop_max": 0, "fire_on_reset": False}
     with closing(make_env(AtariConfig(sticky_actions=chance, **bare), num_envs=num_envs)) as env:

@@ -25,28 +25,28 @@ from ppo_mx.run.announcement import describe_network
 from toy_envs import CountBonus, Counter, Cue, SavedCountBonus
 
 
-def pictures(shape, dtype=np.uint8):
+def images(shape, dtype=np.uint8):
     return spaces.Box(0, 255, shape, dtype)
 
 
 @pytest.mark.parametrize(
     ("space", "settings", "said"),
     [
-        (pictures((4, 40, 40, 3)), {}, "conv on (12, 40, 40) uint8, divided by 255"),
-        (pictures((4, 96, 96, 1)), {}, "conv on (4, 96, 96) uint8, divided by 255"),
-        (pictures((8, 8, 3), np.float32), {}, "mlp on (192,) float32, unscaled"),
+        (images((4, 40, 40, 3)), {}, "conv on (12, 40, 40) uint8, divided by 255"),
+        (images((4, 96, 96, 1)), {}, "conv on (4, 96, 96) uint8, divided by 255"),
+        (images((8, 8, 3), np.float32), {}, "mlp on (192,) float32, unscaled"),
         (
-            pictures((40, 40, 3), np.float32),
+            images((40, 40, 3), np.float32),
             {"network": "conv", "observation_scale": 0.01},
             "conv on (3, 40, 40) float32, divided by 100",
         ),
-        (pictures((7, 7, 20)), {}, "small conv on (20, 7, 7) uint8, standardised"),
-        (pictures((20, 7, 7)), {}, "small conv on (20, 7, 7) uint8, standardised"),
-        (pictures((12, 70, 80)), {}, "conv on (12, 70, 80) uint8, divided by 255"),
-        (pictures((50, 41, 40)), {"picture_layout": "channels_first"}, "conv on (50, 41, 40) uint8, divided by 255"),
-        (pictures((7, 7, 3)), {}, "small conv on (3, 7, 7) uint8, standardised"),
+        (images((7, 7, 20)), {}, "small conv on (20, 7, 7) uint8, standardised"),
+        (images((20, 7, 7)), {}, "small conv on (20, 7, 7) uint8, standardised"),
+        (images((12, 70, 80)), {}, "conv on (12, 70, 80) uint8, divided by 255"),
+        (images((50, 41, 40)), {"picture_layout": "channels_first"}, "conv on (50, 41, 40) uint8, divided by 255"),
+        (images((7, 7, 3)), {}, "small conv on (3, 7, 7) uint8, standardised"),
         (
-            spaces.Dict(a=pictures((40, 40)), b=VECTORS),
+            spaces.Dict(a=images((40, 40)), b=VECTORS),
             {},
             "conv on a (1, 40, 40) uint8, divided by 255; b (3,) float32, unscaled",
         ),
@@ -61,7 +61,7 @@ def test_planes_of_objects_come_last_and_other_shapes_are_not_guessed_at():
     assert leaf.axes == (2, 0, 1)
     for shape in ((50, 41, 40), (10, 10, 10), (4, 84, 4)):
         with pytest.raises(ppo_mx.InputError, match="Set --picture-layout"):
-            new_agent(tiny(), pictures(shape))
+            new_agent(tiny(), images(shape))
 
 
 def giving(space, observation=None, reset=None, step=None):
@@ -84,7 +84,7 @@ ZEROS = np.zeros(3, np.float32)
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (giving(pictures((40, 40)), np.full((40, 40), 0.2)), "holds 0.2"),
+        (giving(images((40, 40)), np.full((40, 40), 0.2)), "holds 0.2"),
         (giving(spaces.MultiDiscrete([3, 3]), [0, 3]), "Odd: the observation's value holds 3"),
         (giving(spaces.Discrete(5), -1), "holds -1"),
         (giving(spaces.Dict(arm=VECTORS), {"arm": np.zeros(2)}), r"part 'arm' has the shape \(2,\)"),

@@ -56,10 +56,10 @@ def test_it_is_refused_before_the_folder_is_made(train_on, tmp_path, arguments, 
 
 
 def test_channels_first_or_last_give_the_same_value():
-    picture = np.random.default_rng(0).integers(256, size=(1, 84, 84, 3), dtype=np.uint8)
+    image = np.random.default_rng(0).integers(256, size=(1, 84, 84, 3), dtype=np.uint8)
     values = [
         ppo_mx.Policy(new_agent(tiny(), spaces.Box(0, 255, batch.shape[1:], np.uint8)), 0).value(batch)
-        for batch in (picture, picture.transpose(0, 3, 1, 2))
+        for batch in (image, image.transpose(0, 3, 1, 2))
     ]
     assert values[0] == values[1] != 0
 

@@ -88,14 +88,14 @@ class FarCue(Cue):
 
 
 class Spot(Cue):
-    """The cue is the side of the picture on which a square lies."""
+    """The cue is the side of the image on which a square lies."""
 
     observation_space = spaces.Box(0, 255, (1, 36, 36), np.uint8)
 
     def observe(self):
-        picture = np.zeros(self.observation_space.shape, np.uint8)
-        picture[:, 8:16, 8 + 12 * self.cue : 16 + 12 * self.cue] = 255
-        return picture
+        image = np.zeros(self.observation_space.shape, np.uint8)
+        image[:, 8:16, 8 + 12 * self.cue : 16 + 12 * self.cue] = 255
+        return image
 
 
 class Patience(Toy):
@@ -180,9 +180,9 @@ class Recall(Toy):
 
 
 class Everything(Toy):
-    """Memory, masks, a picture among parts, and mixed actions. The best play scores 1.
+    """Memory, masks, an image among parts, and mixed actions. The best play scores 1.
 
-    The first picture shows which of two choices will pay at the end. A third would pay more, but is illegal.
+    The first image shows which of two choices will pay at the end. A third would pay more, but is illegal.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012

@@ -81,7 +81,7 @@ class Uneven(Relay):
         ({"central_critic": True}, "needs a PettingZoo ParallelEnv"),
     ],
 )
-def test_what_cannot_work_is_refused_with_its_cure(train, tmp_path, settings, message):
+def test_what_cannot_work_is_refused_with_its_fix(train, tmp_path, settings, message):
     with pytest.raises(ppo_mx.InputError, match=message):
         train(**settings)
     assert not (tmp_path / "run").exists()

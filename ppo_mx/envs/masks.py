@@ -1,1 +1,0 @@
-from ppo_mx.envs.actions import encode_mask  # SHIM  # noqa

@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mx.arrays import Arrays, Parts
+from ppo_mx.arrays import Arrays, Batch, Parts
 from ppo_mx.errors import InputError
-from ppo_mx.fields import Batch
 
 COLLECTION_TAGS: dict[type, str] = {tuple: "$tuple", set: "$set"}
 MAPPING_TAGS: dict[type, str] = {

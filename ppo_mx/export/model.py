@@ -9,11 +9,9 @@ import numpy as np
 import onnx
 from gymnasium import spaces
 
-from ppo_mx.algorithm import baseline
-from ppo_mx.algorithm.action_distribution import ILLEGAL_LOGIT
+from ppo_mx.algorithm.action_distribution import DETERMINISTIC, ILLEGAL_LOGIT
 from ppo_mx.algorithm.agent import Agent
-from ppo_mx.algorithm.normalization import ImageNormalizer
-from ppo_mx.algorithm.sampler import DETERMINISTIC
+from ppo_mx.algorithm.normalization import FEATURE_LIMIT, FittedBaseline, ImageNormalizer
 from ppo_mx.arrays import MASKS, STATES
 from ppo_mx.envs.actions import ActionCodec, Choices, Reals
 from ppo_mx.envs.nesting import has_dict, is_nested, path_name
@@ -117,10 +115,10 @@ def _add_normalizer(builder: Builder, agent: Agent, name: str, tensor: str) -> s
     return builder.clip(builder.cast(standardized, np.float32), normalizer.limit)
 
 
-def _add_baseline(builder: Builder, fitted: baseline.FittedBaseline, observations: list[str]) -> str:
+def _add_baseline(builder: Builder, fitted: FittedBaseline, observations: list[str]) -> str:
     """Return the fitted baseline's values at time 0, as `Policy.value` does."""
     vectors = builder.apply("Concat", *observations, axis=1)
-    clipped = builder.cast(builder.clip(vectors, baseline.FEATURE_LIMIT), np.float64)
+    clipped = builder.cast(builder.clip(vectors, FEATURE_LIMIT), np.float64)
     squares = builder.apply("Mul", clipped, clipped)
     features = builder.apply("Concat", clipped, squares, axis=1)
     # The last four coefficients are for three powers of the time, and for the constant.

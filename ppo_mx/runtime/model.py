@@ -293,6 +293,3 @@ def without_prints_and_breakpoints() -> Iterator[None]:
             yield
     finally:
         sys.breakpointhook = hook
-
-
-_without_prints_and_breakpoints = without_prints_and_breakpoints  # SHIM

@@ -1,1 +1,0 @@
-from ppo_mx.runtime.engine import Buffer, FlatArrays  # SHIM  # noqa

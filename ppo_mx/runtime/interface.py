@@ -1,1 +1,0 @@
-from ppo_mx.runtime import Forward, Gradient, Loss, Runtime  # SHIM  # noqa

@@ -40,13 +40,13 @@ def auxiliary_loss(F: Any, data: ppo_mx.LossData, config: PpgConfig) -> dict[str
 
 
 def update(learner: ppo_mx.Learner, batch: ppo_mx.Batch) -> None:
-    config, buffer = learner.config, learner.state.setdefault("buffer", [])
+    config = learner.config
+    buffer = learner.state.setdefault("buffer", [])
     ppo_mx.ppo_update(learner, batch)
-    buffer.append({name: array for name, array in batch.items() if name not in ("advantages", "old_log_probs")})
+    buffer.append(ppo_mx.auxiliary_samples(batch))
     if len(buffer) == config.phase_iterations:
-        samples = ppo_mx.Batch.join(buffer)
+        samples = ppo_mx.with_current_outputs(learner, ppo_mx.Batch.join(buffer))
         buffer.clear()
-        samples["old_outputs"] = learner.predict(samples.observations, samples.get("states")).outputs
         learner.fit(auxiliary_loss, samples, config.auxiliary_epochs, optimizer=config.optimizer)
 
 

@@ -1,1 +1,0 @@
-from ppo_mx.algorithm.action_distribution import DETERMINISTIC  # SHIM  # noqa

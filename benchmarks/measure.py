@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import fmean
 
+import pandas as pd
 import psutil
 
 from experiments.cli import PPO_MX
@@ -80,4 +81,4 @@ def measure(preset: str, steps: int, flags: Sequence[str] = (), **environment: s
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """As Markdown, ready for the docs."""
-    print(as_markdown([header, *rows]), end="\n\n", flush=True)
+    print(as_markdown(pd.DataFrame(rows, columns=header)), end="\n\n", flush=True)

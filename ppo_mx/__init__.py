@@ -4,16 +4,15 @@ The names in `__all__` of this package, `ppo_mx.networks` and `ppo_mx.distributi
 Importing this package prepares MXNet's import without making it.
 """
 
-from ppo_mx.algorithm.advantages import gae, gae_targets
 from ppo_mx.algorithm.auxiliary import auxiliary_samples, with_current_outputs
 from ppo_mx.algorithm.learner import Learner, ppo_update
 from ppo_mx.algorithm.loss import ppo_loss
-from ppo_mx.algorithm.rollout import Rollout
+from ppo_mx.algorithm.rollout import Rollout, gae, gae_targets
 from ppo_mx.api import evaluate, load, resume, train
+from ppo_mx.arrays import Batch, LossData, Prediction
 from ppo_mx.config import Config
 from ppo_mx.config.schedules import Schedule
 from ppo_mx.errors import InputError, RunError
-from ppo_mx.fields import Batch, LossData, Prediction
 from ppo_mx.parallel.hardware import prepare_mxnet_import
 from ppo_mx.policy import Policy
 from ppo_mx.run.callbacks import Iteration

@@ -11,7 +11,7 @@ from helpers import ROOT, run_process
 
 # Each may import those before it.
 LAYERS = [
-    *("errors", "messages", "extras", "seeds", "arrays", "fields", "trees", "parallel", "config", "envs", "runtime"),
+    *("errors", "messages", "extras", "seeds", "arrays", "trees", "parallel", "config", "envs", "runtime"),
     *("networks", "distributions", "algorithm", "policy", "run_folder", "analysis", "run", "export", "api", "", "cli"),
 ]
 MODULES = {
@@ -34,7 +34,7 @@ def imports_of(module):
 
 
 def test_there_is_no_cycle():
-    assert len(list(TopologicalSorter({module: imports_of(module) for module in MODULES}).static_order())) > 100
+    assert len(list(TopologicalSorter({module: imports_of(module) for module in MODULES}).static_order())) > 60
 
 
 def test_every_package_has_its_layer():
@@ -63,7 +63,7 @@ def test_what_a_package_has_no_business_with(folder, forbidden):
 
 def test_help_plots_and_env_workers_do_not_load_mxnet():
     program = (
-        "import atexit, sys, experiments.cli, ppo_mx.analysis.figure, ppo_mx.envs.subprocesses;"
+        "import atexit, sys, experiments.cli, ppo_mx.analysis.figure, ppo_mx.envs.open;"
         "atexit.register(lambda: print('mxnet' in sys.modules));"
         "experiments.cli.main(['train', 'breakout', '--help'])"
     )

@@ -4,8 +4,7 @@ import dataclasses
 import functools
 import sys
 from collections import abc
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -77,9 +76,6 @@ class Experiment:
     def unsaved_references(self) -> list[str]:
         """Return the references of the code that no file holds."""
         return [reference for reference in self.code_references() if reference.startswith(references.UNSAVED)]
-
-    def gather_code(self) -> None:  # SHIM
-        pass
 
     # Writing
 
@@ -194,16 +190,6 @@ class Experiment:
         except (TypeError, cloudpickle.pickle.PicklingError) as error:
             raise InputError(f"The config's code cannot reach other processes: {error}. Put it in a file.") from None
         return _received, (self.to_data(), self.code, unsaved)
-
-    def for_child(self) -> bytes:  # SHIM
-        return cloudpickle.dumps(self)
-
-    @classmethod
-    @contextmanager
-    def from_parent(cls, message: bytes) -> Iterator["Experiment"]:  # SHIM
-        experiment = cloudpickle.loads(message)
-        with experiment.code.in_use():
-            yield experiment
 
 
 def _received(data: dict[str, Any], code: UserCode, unsaved: bytes) -> Experiment:

@@ -70,10 +70,6 @@ class UserCode:
         """By module, the constants that a script had changed when the run began."""
         self.is_saved = is_saved
 
-    @property
-    def digest(self) -> str:  # SHIM
-        return syntax.digest_of(sorted(syntax.source_digest(file.source) for file in self.files.values()))
-
     def changed_paths(self) -> list[str]:
         return [file.path for file in self.files.values() if file.has_changed]
 

@@ -12,11 +12,10 @@ from gymnasium.vector import VectorEnv
 
 from ppo_mx.arrays import MASKS
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.envs.in_process import open_in_process
+from ppo_mx.envs.adapters import check_result
 from ppo_mx.envs.interface import EnvPlan, Envs
-from ppo_mx.envs.layers import all_layers, env_name, keeps_state, may_remember
-from ppo_mx.envs.make import make_env
-from ppo_mx.envs.player import check_result
+from ppo_mx.envs.make import all_layers, env_name, keeps_state, make_env, may_remember
+from ppo_mx.envs.open import open_in_process
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.seeds import Stream
@@ -65,7 +64,7 @@ def probe_env(
             raise
         layers = all_layers(env)
         env_state = envs.state()[0]["env_state"]
-    remembering = [layer for layer in layers if may_remember(layer)]
+    remembering = [layer for layer in layers if may_remember(layer, experiment.config)]
     unknown_classes = [type(layer).__name__ for layer in remembering if not keeps_state(layer)]
     modules = [type(layer).__module__ for layer in layers]
     entry_point = getattr(getattr(layers[0], "spec", None), "entry_point", None)

@@ -114,16 +114,3 @@ def child_environment() -> dict[str, str]:
 def _tied_to_parent(command: Sequence[str], parent: int = 0) -> list[str]:
     """Return a command that runs `command` and is killed when its parent ends."""
     return [sys.executable, "-I", "-S", "-c", TIE_TO_PARENT, str(parent), *command]
-
-
-tied_to_parent = _tied_to_parent  # SHIM
-
-
-def python_command(program: str) -> list[str]:  # SHIM
-    return [sys.executable, "-c", f"import sys; sys.path = list(filter(None, sys.path)); {program}"]
-
-
-def start_child(command: Any, variables: Any = None, **options: Any) -> subprocess.Popen[bytes]:  # SHIM
-    tied = tied_to_parent(command, os.getpid())
-    env = child_environment() | dict(variables or {})
-    return subprocess.Popen(tied, env=env, stdin=subprocess.DEVNULL, start_new_session=True, **options)

@@ -11,17 +11,15 @@ from typing import Any
 import numpy as np
 
 from ppo_mx import seeds
-from ppo_mx.algorithm.actors import Actors, EnvError
 from ppo_mx.algorithm.agent import Agent
+from ppo_mx.algorithm.collector import Actors, EnvError
 from ppo_mx.algorithm.metrics import mean_of_all
 from ppo_mx.arrays import STATES, Arrays, take
 from ppo_mx.config import Config
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.envs.in_process import open_in_process
 from ppo_mx.envs.interface import EnvPlan, Envs, EpisodeResult
-from ppo_mx.envs.native import NativeEnvs
 from ppo_mx.envs.observations import ObservationCodec
-from ppo_mx.envs.open import evaluates_natively, open_envs
+from ppo_mx.envs.open import evaluates_natively, open_envs, open_in_process
 from ppo_mx.envs.probe import EnvDescription
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
@@ -156,7 +154,7 @@ def evaluate(
             envs = cleanup.enter_context(closing(open_group(experiment, plan)))
             rng = seeds.generator(config.seed, stream, number)
             groups.append(Group(agent, envs, [quotas[index] for index in indices], rng))
-        if len(groups) > 1 and isinstance(groups[0].envs, NativeEnvs):
+        if len(groups) > 1 and groups[0].envs.releases_gil:
             _play_side_by_side(groups, choose)
         else:
             _play_in_turn(groups, choose)

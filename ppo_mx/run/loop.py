@@ -21,9 +21,9 @@ from ppo_mx.run.launch import Job
 from ppo_mx.run.planning import RunPlan
 from ppo_mx.run.progress import ProgressReport
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
+from ppo_mx.run_folder.files import Row
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.run_folder.record import Status
-from ppo_mx.run_folder.tables import Row
 from ppo_mx.seeds import Stream
 
 

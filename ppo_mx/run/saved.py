@@ -27,7 +27,11 @@ from ppo_mx.run.announcement import announce_code
 from ppo_mx.run.evaluation import choose_threads, evaluate, refuse_unusable_epsilon
 from ppo_mx.run.planning import RunPlan, plan_run
 from ppo_mx.run.progress import EvaluationProgress
-from ppo_mx.run_folder import archive
+from ppo_mx.run_folder.checkpoints import (
+    DamagedFile,
+    read_archive,
+    stated_checksum,
+)
 from ppo_mx.run_folder.folder import CONFIG, MODULES, PathLike, RunFolder
 
 
@@ -51,9 +55,9 @@ def read_policy(source: PathLike, checkpoint: str) -> PolicySource:
     """Read a policy file, or the "latest" or "best" one of a run folder."""
     path = Path(source).expanduser()
     if path.is_file() and path.suffix == ".safetensors":
-        policy = archive.read(path)
+        policy = read_archive(path)
         if "config" not in policy:
-            raise archive.DamagedFile(f"{path} is not a policy file.")
+            raise DamagedFile(f"{path} is not a policy file.")
         return PolicySource(policy, with_defaults(policy["config"]), path, None)
     folder = RunFolder(path)
     return PolicySource(folder.read_policy(checkpoint), folder.read_settings(), folder.policy_path(checkpoint), folder)
@@ -156,7 +160,7 @@ class SavedAgent:
         data = plan.record.recipe["data"]
         origin = {
             "checkpoint": "file",
-            "weights": archive.stated_checksum(self._source.file),
+            "weights": stated_checksum(self._source.file),
             "finished": False,
             "env": config._suite.env_name(plan.env.name),
             "protocol": {name: settings[name] for name in setting_names(type(config), "task", "protocol")},

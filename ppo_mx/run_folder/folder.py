@@ -18,11 +18,18 @@ from ppo_mx.config.experiment import Experiment, saved_code, with_defaults
 from ppo_mx.config.user_code import UserCode
 from ppo_mx.errors import InputError
 from ppo_mx.messages import say
-from ppo_mx.run_folder import archive, migrations
-from ppo_mx.run_folder.checkpoints import POLICY, TRAINING, Checkpoints
-from ppo_mx.run_folder.files import locked, write_atomically, writing
+from ppo_mx.run_folder import migrations
+from ppo_mx.run_folder.checkpoints import (
+    POLICY,
+    TRAINING,
+    Checkpoints,
+    DamagedFile,
+    check_format,
+    read_archive,
+    stated_checksum,
+)
+from ppo_mx.run_folder.files import Table, locked, write_atomically, writing
 from ppo_mx.run_folder.record import UNKNOWN, RunRecord, unknown_record
-from ppo_mx.run_folder.tables import Table
 
 PathLike = str | os.PathLike[str]
 
@@ -98,7 +105,7 @@ class RunFolder:
             raise InputError(f"{self.path} is not a run folder: it has no {CONFIG}.")
         data = read_json(file)
         version = data.pop("format", None)
-        archive.check_format(version, file)
+        check_format(version, file)
         files = data.setdefault("module_files", {})
         if not isinstance(files, dict) or not all(isinstance(path, str) for path in files.values()):
             say(f"{file} does not say where its module_files are. The copies in {MODULES}/ are used.")
@@ -195,9 +202,6 @@ class RunFolder:
         """Return what run.json says of the first start and of each resume."""
         return self.read_record().starts
 
-    code_digest = ""  # SHIM
-    has_lost_history = False  # SHIM
-
     # Checkpoints
 
     def last_step(self) -> int:
@@ -235,8 +239,8 @@ class RunFolder:
         self.read_settings()
         path = self.policy_path(checkpoint)
         try:
-            return archive.read(path)
-        except archive.DamagedFile as damage:
+            return read_archive(path)
+        except DamagedFile as damage:
             others = [self.checkpoints.path(step) / POLICY for step in self.checkpoints.steps()]
             others.remove(path)
             if others:
@@ -278,7 +282,7 @@ def weights_digest(source: PathLike) -> str:
     """Return the digest of a policy file or of a run's latest one, or UNKNOWN if there is none."""
     folder = RunFolder(source)
     file = folder.policy_path("latest") if folder.holds_weights else folder.path
-    return archive.stated_checksum(file) or UNKNOWN
+    return stated_checksum(file) or UNKNOWN
 
 
 def read_json(path: Path) -> dict[str, Any]:

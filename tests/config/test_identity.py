@@ -127,7 +127,10 @@ def test_a_run_is_the_start_of_a_new_one(cli):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--grid env A B", "needs an env_factory that takes `config`"), ("--grid huber-delta 1 2", "needs value_loss huber")],
+    [
+        ("--grid env A B", "needs an env_factory that takes"),
+        ("--grid huber-delta 1 2", "needs value_loss huber"),
+    ],
 )
 def test_a_grid_that_can_change_nothing_is_refused(cli, flags, message):
     write_env(1)

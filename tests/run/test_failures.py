@@ -5,8 +5,8 @@ import pytest
 
 import ppo_mx
 from helpers import TINY_FLAGS, assert_same_run, is_gone, run_process, saved_steps, started, toy, wait_until
-from ppo_mx.envs.local import LocalEnvs
-from ppo_mx.run_folder import archive
+from ppo_mx.envs.runner import EnvRunner
+from ppo_mx.run_folder import checkpoints
 from ppo_mx.runtime.optimizers import ShardedOptimizer
 
 FAULTY = ["train", "discrete", *TINY_FLAGS, "--env", toy("Faulty"), "--run-dir=run"]
@@ -51,7 +51,7 @@ def test_an_exploding_loss_keeps_finite_weights(train, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(LocalEnvs, "step", 25), (ShardedOptimizer, "step", 6), (archive, "write", 4)],
+    [(EnvRunner, "step", 25), (ShardedOptimizer, "step", 6), (checkpoints, "write_archive", 4)],
     ids=["rollout", "update", "save"],
 )
 def test_a_signal_leaves_a_checkpoint_as_good_as_any(cli, monkeypatch, tmp_path, number, owner, name, call):

@@ -9,7 +9,7 @@ from benchmarks.kills import disturb
 from command import PPO_MX
 from helpers import TINY, assert_same_run, column, saved_steps, stop_at, toy
 from ppo_mx import Schedule
-from ppo_mx.envs import replay
+from ppo_mx.envs import runner
 from ppo_mx.parallel.children import child_environment
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.folder import RunFolder
@@ -69,7 +69,7 @@ def test_an_env_that_does_not_repeat_itself_begins_afresh(cli, train):
 
 
 def test_a_long_episode_begins_afresh(cli, train, monkeypatch):
-    monkeypatch.setattr(replay, "MAX_REPLAY_STEPS", 20)
+    monkeypatch.setattr(runner, "MAX_REPLAY_STEPS", 20)
     assert "too long to replay" in cli("resume", train(env=toy("Endless"), callbacks=stop_at(64))).err
 
 

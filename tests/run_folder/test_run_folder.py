@@ -9,7 +9,11 @@ import pytest
 import ppo_mx
 from command import PPO_MX
 from helpers import TINY_FLAGS, assert_same_run, column, run_process, saved_steps
-from ppo_mx.run_folder import archive
+from ppo_mx.run_folder.checkpoints import (
+    FORMAT,
+    read_archive,
+    write_archive,
+)
 from ppo_mx.run_folder.folder import RunFolder
 
 
@@ -85,15 +89,15 @@ def test_awkward_paths(cli, tmp_path, monkeypatch):
 
 def test_an_archive_keeps_arrays_of_any_order(tmp_path):
     array = np.arange(6.0).reshape(2, 3).T
-    archive.write(tmp_path / "file", {"nested": [{"array": array}, None]})
-    first, second = archive.read(tmp_path / "file")["nested"]
+    write_archive(tmp_path / "file", {"nested": [{"array": array}, None]})
+    first, second = read_archive(tmp_path / "file")["nested"]
     assert (first["array"].tolist(), second) == (array.tolist(), None)
 
 
 def test_an_archive_keeps_tuples_sets_and_any_keys(tmp_path):
     tree = {"counts": {(1, 2.5): 3, "$array": {4}}, "a/b": np.float32(1), "a": {"b": np.int8(2)}}
-    archive.write(tmp_path / "file", tree)
-    assert archive.read(tmp_path / "file") == tree | {"format": archive.FORMAT}
+    write_archive(tmp_path / "file", tree)
+    assert read_archive(tmp_path / "file") == tree | {"format": FORMAT}
 
 
 def test_a_last_row_with_no_newline_is_kept(train):
@@ -128,6 +132,6 @@ def test_a_video_that_does_not_fit_replaces_nothing(cli, train, tmp_path, monkey
 
 
 def test_an_archive_is_as_readable_as_any_file(tmp_path):
-    archive.write(tmp_path / "archive", {})
+    write_archive(tmp_path / "archive", {})
     (tmp_path / "other").touch()
     assert (tmp_path / "archive").stat().st_mode == (tmp_path / "other").stat().st_mode

@@ -1,1 +1,0 @@
-from ppo_mx.algorithm.collector import Actors, EnvError  # SHIM  # noqa

@@ -1,1 +1,0 @@
-from ppo_mx.algorithm.rollout import gae, gae_targets  # SHIM  # noqa

@@ -1,1 +1,0 @@
-from ppo_mx.arrays import Batch, Fields, LossData, Prediction  # SHIM  # noqa

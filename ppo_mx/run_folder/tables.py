@@ -1,1 +1,0 @@
-from ppo_mx.run_folder.files import Row, Table  # SHIM  # noqa

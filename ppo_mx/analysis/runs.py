@@ -124,7 +124,7 @@ class Pooling:
         """Add a method. A seed counts once on each env: the run that got furthest, and then the first."""
         counted = []
         for repeats in split(runs, lambda run: [run.env, run.record.seed]):
-            kept = min(repeats, key=lambda run: (-run.record.step, not run.is_finished, run.record.started))
+            kept = min(repeats, key=_precedence)
             counted.append(kept)
             for run in repeats:
                 if run is not kept:
@@ -135,6 +135,11 @@ class Pooling:
             number += 1
             unique_name = f"{name} ({number})"
         self.methods[unique_name] = counted
+
+
+def _precedence(run: Run) -> tuple[int, bool, str, int]:
+    """Return a sort key for the runs of one seed. Of two copies of a run, the one with more scores comes first."""
+    return -run.record.step, not run.is_finished, run.record.started, -len(run.folder.score_paths())
 
 
 def pool(runs: Mapping[Run, str | None], unscored: Sequence[Run] = ()) -> Pooling:

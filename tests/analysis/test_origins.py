@@ -90,6 +90,8 @@ def test_a_backup_and_a_crashed_first_try_are_no_further_seeds(cli, train):
     assert means(cli, "runs") == {("ppo", "last training episodes"): (pytest.approx(expected), 4)}
     cli("plot", "runs", "--output=plot.svg")
     assert re.findall(r">([^<]*seed[^<]*)<", Path("plot.svg").read_text()) == ["CartPole-v1 (4 seeds: mean and range)"]
+    expected = np.mean([ppo_mx.evaluate(run)["mean_return"] for run in runs])
+    assert list(means(cli, "runs/backup", *runs).values()) == [(pytest.approx(expected), 4)]
 
 
 def test_seeds_on_a_vector_env_that_are_extended_alike_are_one_method(cli, train):

@@ -1,16 +1,20 @@
 import csv
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from benchmarks.shared_sweep import share_a_sweep
 from command import PPO_MX
-from helpers import TINY, TINY_FLAGS, column, is_gone, saved_steps, started, toy, wait_until
-from ppo_mx.cli.scheduler import make_slots
+from helpers import TINY, TINY_FLAGS, column, is_gone, saved_steps, started, tiny, toy, wait_until
+from ppo_mx.cli.scheduler import Claim, Job, Outcome, PlannedRun, make_slots, plan_for_children, run_jobs
 from ppo_mx.cli.sweep import parse_seeds
+from ppo_mx.config.experiment import Experiment
 from ppo_mx.parallel.children import child_environment
+from ppo_mx.run_folder.folder import RunFolder
 
 
 def table(folder):
@@ -65,6 +69,26 @@ def test_copies_share_a_sweep_and_take_up_the_runs_of_one_that_is_killed(tmp_pat
     monkeypatch.setenv("PYTHONPATH", child_environment()["PYTHONPATH"])
     outcome = share_a_sweep(tmp_path, copies=2, runs=3, kills=1, steps=3200, ppo_mx=PPO_MX)
     assert outcome == (1, 3, True)
+
+
+@pytest.mark.parametrize(("kills", "outcome", "attempts"), [(1, Outcome.STOPPED, 2), (9, Outcome.FAILED, 3)])
+def test_a_killed_job_is_started_again_and_can_be_stopped(monkeypatch, kills, outcome, attempts):
+    def kill_or_stop():
+        if job.attempts > kills:
+            return True
+        for child in set(psutil.Process().children()) - earlier_children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        return False
+
+    monkeypatch.setattr("ppo_mx.cli.scheduler.SECONDS_BETWEEN_CHECKS", 0.01)
+    earlier_children = set(psutil.Process().children())
+    run = PlannedRun(plan_for_children(Experiment(tiny(total_steps=1e9))), RunFolder("run"))
+    outcomes = []
+    job = Job(run, Claim(run.folder.path), outcomes.append, kill_or_stop)
+    jobs = iter([job])
+    run_jobs(lambda: next(jobs, None), 1)
+    assert (outcomes, job.attempts) == ([outcome], attempts)
 
 
 def test_each_slot_has_its_own_gpu_first(monkeypatch):

@@ -47,8 +47,6 @@ def as_csv(frame: pd.DataFrame) -> str:
 
 def as_markdown(frame: pd.DataFrame) -> str:
     """Return a table as GitHub's Markdown."""
-    if isinstance(frame, list):  # SHIM
-        frame = pd.DataFrame(frame[1:], columns=frame[0])  # SHIM
     header, *rows = _escaped_cells(frame, _escape_markdown).agg(" | ".join, axis="columns")
     lines = [f"| {header} |", "|---" * len(frame.columns) + "|"]
     lines += [f"| {row} |" for row in rows]

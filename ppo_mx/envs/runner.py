@@ -296,7 +296,7 @@ class EnvRunner:
             fresh = [position for position in self._all if reasons[position]]
             for position in fresh:
                 self._load(position, states[position])
-            self._tracker.pending_attributes = [state.get("next_attributes", {}) for state in states]
+            self._tracker.pending_attributes = [state["next_attributes"] for state in states]
             for position in fresh:
                 self._begin_episode(position, states[position]["episode"] + 1)
                 times[position] = 0
@@ -317,7 +317,7 @@ class EnvRunner:
 
     def _load(self, position: int, state: dict[str, Any]) -> None:
         """Give an env the attributes and the state that it had before its saved episode began."""
-        self._tracker.pending_attributes[position] = state.get("attributes", {})
+        self._tracker.pending_attributes[position] = state["attributes"]
         self._set_pending_attributes(position)
         self._adapter.load_env_state(position, state["env_state"])
 
@@ -328,7 +328,7 @@ class EnvRunner:
             return times
         for position, state in states.items():
             self._load(position, state)
-            self._begin_episode(position, state.get("seeded_episode", state["episode"]))
+            self._begin_episode(position, state["seeded_episode"])
         self._reset_with_seeds(list(states))
 
         for time in range(max(len(state["actions"]) for state in states.values())):

@@ -1,1 +1,0 @@
-from ppo_mx.envs.runner import EnvRunner as LocalEnvs  # SHIM  # noqa

@@ -1,1 +1,0 @@
-from ppo_mx.envs.adapters import check_result  # SHIM  # noqa

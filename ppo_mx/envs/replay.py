@@ -1,6 +1,0 @@
-# SHIM
-import sys
-
-from ppo_mx.envs import runner
-
-sys.modules[__name__] = runner

@@ -1,1 +1,0 @@
-# SHIM: see ppo_mx.envs.open

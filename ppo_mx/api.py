@@ -14,8 +14,8 @@ from ppo_mx.parallel.ranks import job_ranks, launched_ranks, speaks_for_job
 from ppo_mx.policy import Policy
 from ppo_mx.run.announcement import describe_process
 from ppo_mx.run.callbacks import Callback, checked_callbacks
-from ppo_mx.run.launch import Job, launch, wait_for_training
-from ppo_mx.run.planning import may_hold_data, plan_run
+from ppo_mx.run.launch import launch, wait_for_training
+from ppo_mx.run.planning import Job, may_hold_data, plan_run
 from ppo_mx.run_folder.folder import PathLike, RunFolder, default_run_dir
 
 Checkpoint = Literal["latest", "best"]

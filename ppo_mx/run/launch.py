@@ -8,14 +8,12 @@ import sysconfig
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from ppo_mx.config import Config
-from ppo_mx.config.experiment import Experiment
 from ppo_mx.errors import InputError, RunError, exit_status
 from ppo_mx.extras import install_hint, missing_modules, require_extra
 from ppo_mx.parallel.children import STOP_SIGNALS, Child, ChildDied
@@ -23,20 +21,8 @@ from ppo_mx.parallel.hardware import core_count
 from ppo_mx.parallel.ranks import ALONE, LOCAL_LAUNCHER, Ranks, job_ranks, launched_ranks
 from ppo_mx.run.callbacks import Callback
 from ppo_mx.run.interrupts import handling_signals
-from ppo_mx.run.planning import plan_run
+from ppo_mx.run.planning import Job, plan_run
 from ppo_mx.run_folder.folder import RunFolder
-
-
-@dataclass(frozen=True)
-class Job:
-    """What the processes that train are asked to do."""
-
-    experiment: Experiment
-    folder: RunFolder
-    resuming: bool
-    quiet: bool
-    provenance: dict[str, Any]
-    """The command, the versions and the machine, as the process that the user started sees them."""
 
 
 def launch(job: Job, callbacks: Sequence[Callback]) -> Path:

@@ -17,8 +17,7 @@ from ppo_mx.run.announcement import announce_unsaved_code
 from ppo_mx.run.callbacks import Callback, Iteration
 from ppo_mx.run.evaluation import Evaluation, describe_score, evaluate
 from ppo_mx.run.interrupts import Interrupts
-from ppo_mx.run.launch import Job
-from ppo_mx.run.planning import RunPlan
+from ppo_mx.run.planning import Job, RunPlan
 from ppo_mx.run.progress import ProgressReport
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.files import Row

@@ -39,6 +39,18 @@ _files_that_read_data: set[str] = set()
 
 
 @dataclass(frozen=True)
+class Job:
+    """What the processes that train are asked to do."""
+
+    experiment: Experiment
+    folder: RunFolder
+    resuming: bool
+    quiet: bool
+    provenance: dict[str, Any]
+    """The command, the versions and the machine, as the process that the user started sees them."""
+
+
+@dataclass(frozen=True)
 class RunPlan:
     """A checked experiment, with all the code that it needs in memory, where later edits cannot reach it."""
 

@@ -27,9 +27,8 @@ from ppo_mx.run import announcement
 from ppo_mx.run.callbacks import Callback, checked_callbacks
 from ppo_mx.run.evaluation import choose_threads, has_large_images, refuse_unusable_epsilon
 from ppo_mx.run.interrupts import Interrupts
-from ppo_mx.run.launch import Job
 from ppo_mx.run.loop import Checkpoint, TrainingLoop
-from ppo_mx.run.planning import RunPlan, describe_difference, plan_run
+from ppo_mx.run.planning import Job, RunPlan, describe_difference, plan_run
 from ppo_mx.run.saved import read_policy
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.folder import CONFIG, RunFolder

@@ -143,6 +143,10 @@ class RunRecord:
         for name, expected in types.items():
             if not isinstance(data.get(name), expected):
                 raise InputError(f"it has no {name}")
+        if not all(isinstance(start, dict) for start in data["starts"]):
+            raise InputError("its starts are not objects")
+        if data["changes"] != UNKNOWN and not all(map(_is_change, data["changes"])):
+            raise InputError("each of its changes needs a step, values and before")
         blank = unknown_record(settings)
         return cls(
             recipe=blank.recipe | data["method"],
@@ -205,6 +209,12 @@ def env_name(settings: Mapping[str, Any], built: str | None) -> str:
     if config.env == Config.env or config._suite.name:
         return built
     return f"{built} ({config.env})"
+
+
+def _is_change(change: Any) -> bool:
+    if not isinstance(change, dict):
+        return False
+    return [type(change.get(key)) for key in ("step", "values", "before")] == [int, dict, dict]
 
 
 def _without_module(reference: str, modules: Mapping[str, str]) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -211,4 +212,14 @@ def library_digest(suite_folder: Path | None = None) -> str:
     files = [file for pattern in LIBRARY for file in sorted(PACKAGE.glob(pattern))]
     if suite_folder:
         files += sorted(suite_folder.glob("*.py"))
-    return syntax.digest_of([syntax.source_digest(file.read_bytes()) for file in files])
+    sources = [file.read_bytes() for file in files]
+    # Parsing them takes a fifth of a second, so the result is kept beside Python's own cache.
+    cache = PACKAGE / "__pycache__" / f"digest-{hashlib.sha256(b''.join(sources)).hexdigest()}"
+    with suppress(OSError):
+        digest = cache.read_text()
+        if digest:  # It is empty while another run writes it.
+            return digest
+    digest = syntax.digest_of([syntax.source_digest(source) for source in sources])
+    with suppress(OSError):
+        cache.write_text(digest)
+    return digest

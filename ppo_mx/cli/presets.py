@@ -1,7 +1,6 @@
 """Finding what to train: a shipped preset, the user's hyperparameter module, or a saved run's settings and code."""
 
 import argparse
-import dataclasses
 import importlib
 import inspect
 import pkgutil
@@ -23,11 +22,6 @@ from ppo_mx.parallel.ranks import job_ranks
 from ppo_mx.run_folder.folder import CONFIG, RunFolder
 
 PRESET_FOR_HELP = "discrete"
-
-
-@dataclass(frozen=True)
-class StartOptions:  # SHIM
-    current_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,14 +93,6 @@ class Presets:
         options = parser.parse_with_settings(flags, experiment.config)
         options.source = source
         return options, experiment.replace(**options.settings)
-
-    def parse(self, kind: Any, command: str, source: str, flags: Sequence[str]) -> tuple[Any, Experiment]:  # SHIM
-        from ppo_mx.cli.flags import parse_with_settings
-
-        with printing_to_stderr():
-            experiment = self.find(source, "--current-code" in flags or "--current_code" in flags)
-        options, config = parse_with_settings(kind, experiment.config, f"{command} PRESET_OR_FILE.py", flags)
-        return options, dataclasses.replace(experiment, config=config)
 
 
 def list_presets(arguments: list[str], presets: Presets) -> None:

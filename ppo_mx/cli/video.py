@@ -104,7 +104,7 @@ def _play(saved: SavedAgent, experiment: Experiment, env: Any) -> Iterator[np.nd
     with naming_evaluation_errors():
         group.reset()
         while group.active:
-            group.step(group.choose(config.eval_deterministic))
+            group.step(group.choose(config.eval_deterministic, config.eval_epsilon))
             yield from camera.frames
             camera.frames.clear()
 

@@ -325,11 +325,11 @@ def _adapter(setting_type: Any) -> TypeAdapter[Any]:
     return TypeAdapter(setting_type, config=ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True))
 
 
-def to_json(value: Any, name_code: Callable[[Any], str] = repr, kind: Any = None) -> Any:
-    """Return a setting's value as JSON holds it. `name_code` names a function or class, and `kind` is its type."""
+def to_json(value: Any, name_code: Callable[[Any], str] = repr, setting_type: Any = None) -> Any:
+    """Return a setting's value as JSON holds it. `name_code` names a function or class."""
     if isinstance(value, Schedule):
         return _schedule_to_json(value)
-    if kind is Keywords:
+    if setting_type is Keywords:
         return _mark_tuples(value)
     if isinstance(value, list | tuple):
         return [to_json(item, name_code) for item in value]

@@ -29,7 +29,6 @@ from ppo_mx.config.metadata import (
     setting,
     suggest_setting,
 )
-from ppo_mx.config.metadata import setting_names as setting_names
 from ppo_mx.config.schedules import highest
 from ppo_mx.config.setting_types import (
     Count,
@@ -337,24 +336,6 @@ class Config:
 
     def _scheduled_settings(self) -> list[str]:
         return scheduled_settings(type(self))
-
-    def _env_name(self, built: str) -> str:  # SHIM
-        return self._suite.env_name(built)
-
-    def _env_details(self) -> str:  # SHIM
-        return self._suite.env_details()
-
-    def _has_pausable_envs(self) -> bool:  # SHIM
-        return self._suite.has_pausable_envs()
-
-    def _protocol(self) -> list[str]:  # SHIM
-        return setting_names(type(self), "protocol")
-
-    def _preprocessing(self) -> dict[str, Any]:  # SHIM
-        return self._suite.preprocessing()
-
-    def _benchmark_task(self) -> tuple[str, tuple[float, float] | None] | None:  # SHIM
-        return self._suite.benchmark_task()
 
 
 class Suite:

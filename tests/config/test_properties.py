@@ -14,8 +14,8 @@ from atari import AtariConfig
 from helpers import TINY
 from ppo_mx import Config, InputError, Schedule
 from ppo_mx.analysis.runs import Run
-from ppo_mx.cli.grid import read_seeds
 from ppo_mx.cli.parser import parse_settings
+from ppo_mx.cli.sweep import parse_seeds
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.schedules import scheduled_values, value_at
 from ppo_mx.config.setting_types import field_types, to_flag
@@ -65,7 +65,7 @@ def test_seed_ranges():
     rng, accepted = random.Random(0), 0
     for _ in range(3000):
         with suppress(InputError):
-            seeds = read_seeds([text(rng)])
+            seeds = parse_seeds([text(rng)])
             assert min(seeds) >= 0 and len(set(seeds)) == len(seeds) <= 10_000
             accepted += 1
     assert accepted > 50

@@ -1,1 +1,0 @@
-from atari.config import reference_scores  # SHIM  # noqa

@@ -1,1 +1,0 @@
-# SHIM: this package goes once COMMANDS in cli/program.py names the flat modules.

@@ -1,1 +1,0 @@
-from ppo_mx.cli.report import plot as main  # SHIM  # noqa

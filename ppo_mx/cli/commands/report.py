@@ -1,1 +1,0 @@
-from ppo_mx.cli.report import report as main  # SHIM  # noqa

@@ -1,1 +1,0 @@
-from ppo_mx.cli.sweep import sweep as main  # SHIM  # noqa

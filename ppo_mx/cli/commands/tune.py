@@ -1,1 +1,0 @@
-from ppo_mx.cli.tune import tune as main  # SHIM  # noqa

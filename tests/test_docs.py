@@ -123,11 +123,20 @@ def test_every_public_name_is_in_the_reference_with_its_arguments(package):
     for name in module.__all__:
         assert f"::: {package}.{name}\n" in page("reference.md")
         item = getattr(module, name)
-        members = vars(item).items() if name in ("Policy", "Learner", "Batch", "Iteration") else [(name, item)]
-        for member in (member for key, member in members if inspect.isfunction(member) and not key.startswith("_")):
-            assert set(inspect.signature(member).parameters) - {"self"} <= set(re.findall(r"\w+", member.__doc__)), (
-                member
-            )
+        members = {name: item}
+        if name in ("Policy", "Learner", "Batch", "Iteration"):
+            members = vars(item)
+        for key, member in members.items():
+            if inspect.isfunction(member) and is_in_the_reference(f"{package}.{name}", key):
+                arguments = set(inspect.signature(member).parameters) - {"self"}
+                assert arguments <= set(re.findall(r"\w+", member.__doc__)), member
+
+
+def is_in_the_reference(entry, member):
+    """Return whether a member is public, and not hidden by one of its entry's filters."""
+    options = page("reference.md").partition(f"::: {entry}\n")[2].partition(":::")[0]
+    hidden = ["^_", *re.findall(r'"!(.*?)"', options)]
+    return not any(re.search(pattern, member) for pattern in hidden)
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """How time and memory grow with the envs, the horizon and the run's length: python -m benchmarks.growth"""
 
 from benchmarks.measure import measure, preset_config, print_table
-from ppo_mx.messages import say
+from ppo_mx.errors import say
 from ppo_mx.run.announcement import describe_hardware
 
 # The longer Breakout run holds two checkpoint intervals, and the shorter CartPole run is the whole preset.

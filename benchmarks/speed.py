@@ -14,7 +14,7 @@ from benchmarks.limits import print_limits
 from benchmarks.measure import Measurement, measure, preset_config, print_table, watch
 from ppo_mx.cli.parser import parse_settings
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.messages import say
+from ppo_mx.errors import say
 from ppo_mx.parallel.hardware import core_count
 from ppo_mx.run.announcement import describe_hardware
 

@@ -7,8 +7,7 @@ from typing import Any, Literal
 from ppo_mx.config import Config, references
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.user_code import UserCode, refuse_training_on_import
-from ppo_mx.errors import InputError
-from ppo_mx.messages import say
+from ppo_mx.errors import InputError, say
 from ppo_mx.parallel.children import Child
 from ppo_mx.parallel.ranks import job_ranks, launched_ranks, speaks_for_job
 from ppo_mx.policy import Policy

@@ -11,7 +11,7 @@ from helpers import ROOT, run_process
 
 # Each may import those before it.
 LAYERS = [
-    *("errors", "messages", "extras", "seeds", "arrays", "trees", "parallel", "config", "envs", "runtime"),
+    *("errors", "seeds", "arrays", "trees", "parallel", "config", "envs", "runtime"),
     *("networks", "distributions", "algorithm", "policy", "run_folder", "analysis", "run", "export", "api", "", "cli"),
 ]
 MODULES = {

@@ -13,8 +13,7 @@ from ppo_mx.algorithm.normalization import moments
 from ppo_mx.arrays import is_numeric
 from ppo_mx.config import Config
 from ppo_mx.config.setting_types import COLUMN_NAME
-from ppo_mx.errors import InputError
-from ppo_mx.messages import say
+from ppo_mx.errors import InputError, say
 from ppo_mx.parallel.ranks import ALONE, Ranks
 
 WINDOW = 100

@@ -18,8 +18,7 @@ from matplotlib.ticker import EngFormatter
 from ppo_mx.analysis.formats import printable
 from ppo_mx.analysis.runs import UNNAMED, Run
 from ppo_mx.analysis.statistics import FEWEST_SEEDS, Scores, has_enough_seeds, performance_profile, stratified_interval
-from ppo_mx.errors import InputError, suggest
-from ppo_mx.messages import say
+from ppo_mx.errors import InputError, say, suggest
 from ppo_mx.run_folder.folder import RunFolder
 
 Groups = Mapping[str, Sequence[Run]]

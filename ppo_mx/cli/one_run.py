@@ -12,9 +12,7 @@ from ppo_mx import api
 from ppo_mx.cli.parser import Parser
 from ppo_mx.cli.presets import Presets
 from ppo_mx.cli.program import output_file
-from ppo_mx.errors import InputError
-from ppo_mx.extras import require_extra
-from ppo_mx.messages import printing_to_stderr
+from ppo_mx.errors import InputError, printing_to_stderr, require_extra
 from ppo_mx.parallel.ranks import speaks_for_job
 
 

@@ -16,8 +16,7 @@ from ppo_mx.cli.parser import Parser, asks_for_help
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.setting_types import field_types, to_json
 from ppo_mx.config.user_code import is_source
-from ppo_mx.errors import InputError, suggest
-from ppo_mx.messages import printing_to_stderr, say
+from ppo_mx.errors import InputError, printing_to_stderr, say, suggest
 from ppo_mx.parallel.ranks import job_ranks
 from ppo_mx.run_folder.folder import CONFIG, RunFolder
 

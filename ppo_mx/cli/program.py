@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from ppo_mx.cli.presets import Presets
 from ppo_mx.config.user_code import search_also
-from ppo_mx.errors import InputError, RunError, exit_status, suggest
-from ppo_mx.messages import STDOUT, say
+from ppo_mx.errors import STDOUT, InputError, RunError, exit_status, say, suggest
 from ppo_mx.parallel.ranks import speaks_for_job
 from ppo_mx.run.interrupts import handling_signals
 from ppo_mx.run_folder.files import writing

@@ -21,8 +21,7 @@ from ppo_mx import api
 from ppo_mx.analysis.runs import Run, final_score
 from ppo_mx.config import Config, references
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.errors import InputError, RunError, WriteError
-from ppo_mx.messages import say
+from ppo_mx.errors import InputError, RunError, WriteError, say
 from ppo_mx.parallel.children import STOP_SIGNALS, Child, ChildDied
 from ppo_mx.parallel.hardware import core_count, share_of_cores, visible_gpus
 from ppo_mx.parallel.ranks import launched_ranks

@@ -32,8 +32,7 @@ from ppo_mx.cli.sweep import parse_value, split_axis
 from ppo_mx.config import Config
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.setting_types import to_flag
-from ppo_mx.errors import InputError, RunError
-from ppo_mx.messages import say
+from ppo_mx.errors import InputError, RunError, say
 from ppo_mx.run_folder.files import locked
 from ppo_mx.run_folder.folder import RunFolder
 

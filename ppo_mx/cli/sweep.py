@@ -28,9 +28,7 @@ from ppo_mx.config import Config
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.metadata import refuse_idle_setting, setting_names
 from ppo_mx.config.setting_types import to_flag
-from ppo_mx.errors import InputError, RunError
-from ppo_mx.extras import require_extra
-from ppo_mx.messages import printing_to_stderr, say
+from ppo_mx.errors import InputError, RunError, printing_to_stderr, require_extra, say
 from ppo_mx.run.planning import RunPlan
 from ppo_mx.run_folder.folder import RunFolder
 

@@ -14,9 +14,7 @@ from ppo_mx.cli.sweep import default_folder
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.metadata import refuse_idle_setting
 from ppo_mx.config.user_code import is_source
-from ppo_mx.errors import InputError, RunError
-from ppo_mx.extras import require_extra
-from ppo_mx.messages import printing_to_stderr, say
+from ppo_mx.errors import InputError, RunError, printing_to_stderr, require_extra, say
 from ppo_mx.run_folder.files import write_atomically, writing
 from ppo_mx.run_folder.folder import RunFolder
 

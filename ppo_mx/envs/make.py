@@ -20,8 +20,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorRew
 
 from ppo_mx.config import Config, references
 from ppo_mx.config.experiment import Experiment
-from ppo_mx.errors import InputError, suggest
-from ppo_mx.extras import install_hint, require_extra
+from ppo_mx.errors import InputError, install_hint, require_extra, suggest
 
 FORGETFUL_PACKAGES = ("gymnasium", "ale_py", "ppo_mx", "pettingzoo", "mpe2")
 """Their envs begin each episode from its seed alone."""

@@ -27,8 +27,7 @@ from ppo_mx.envs.make import is_pettingzoo, make_env, make_rendering_env, refuse
 from ppo_mx.envs.runner import EnvRunner
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.envs.vector import PausableVectorAdapter, VectorAdapter
-from ppo_mx.errors import InputError, RunError
-from ppo_mx.extras import require_extra
+from ppo_mx.errors import InputError, RunError, require_extra
 from ppo_mx.parallel.children import STOP_SIGNALS, Child, ChildDied
 from ppo_mx.parallel.ranks import split_evenly
 from ppo_mx.seeds import Stream

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import psutil
 
-from ppo_mx.errors import Diverged, InputError, RunError
-from ppo_mx.extras import require_extra
+from ppo_mx.errors import Diverged, InputError, RunError, require_extra
 from ppo_mx.parallel.hardware import core_count, share_of_cores
 
 T = TypeVar("T")

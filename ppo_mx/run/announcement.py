@@ -17,7 +17,7 @@ from ppo_mx.arrays import OBSERVATIONS
 from ppo_mx.config import references
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.user_code import CHECKOUT
-from ppo_mx.messages import say
+from ppo_mx.errors import say
 from ppo_mx.parallel.hardware import core_count, cpu_flags
 from ppo_mx.run.planning import RunPlan
 from ppo_mx.run_folder.folder import RunFolder

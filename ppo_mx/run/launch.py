@@ -14,8 +14,7 @@ from typing import Any
 import psutil
 
 from ppo_mx.config import Config
-from ppo_mx.errors import InputError, RunError, exit_status
-from ppo_mx.extras import install_hint, missing_modules, require_extra
+from ppo_mx.errors import InputError, RunError, exit_status, install_hint, missing_modules, require_extra
 from ppo_mx.parallel.children import STOP_SIGNALS, Child, ChildDied
 from ppo_mx.parallel.hardware import core_count
 from ppo_mx.parallel.ranks import ALONE, LOCAL_LAUNCHER, Ranks, job_ranks, launched_ranks

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from ppo_mx.algorithm.metrics import note_missing_info
 from ppo_mx.algorithm.ppo import PPO
 from ppo_mx.config import references
-from ppo_mx.errors import InputError, LateInputError, RunError, WriteError
-from ppo_mx.messages import say
+from ppo_mx.errors import InputError, LateInputError, RunError, WriteError, say
 from ppo_mx.policy import Policy
 from ppo_mx.run.announcement import announce_unsaved_code
 from ppo_mx.run.callbacks import Callback, Iteration

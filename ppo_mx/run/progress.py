@@ -8,7 +8,7 @@ from time import monotonic
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ppo_mx.messages import say
+from ppo_mx.errors import say
 from ppo_mx.run_folder.files import Row
 
 EVALUATION_NOTE_SECONDS = 60

@@ -20,8 +20,7 @@ from ppo_mx.config.setting_types import DISTRIBUTIONS
 from ppo_mx.config.user_code import UserCode
 from ppo_mx.envs.open import evaluates_natively
 from ppo_mx.envs.spaces import Spaces
-from ppo_mx.errors import InputError, WriteError
-from ppo_mx.messages import say
+from ppo_mx.errors import InputError, WriteError, say
 from ppo_mx.parallel.hardware import limited_threads
 from ppo_mx.run.announcement import announce_code
 from ppo_mx.run.evaluation import choose_threads, evaluate, refuse_unusable_epsilon

@@ -18,9 +18,7 @@ from ppo_mx.config.schedules import Schedule
 from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.envs.open import open_envs
 from ppo_mx.envs.spaces import Spaces
-from ppo_mx.errors import InputError
-from ppo_mx.extras import require_extra
-from ppo_mx.messages import say
+from ppo_mx.errors import InputError, require_extra, say
 from ppo_mx.parallel import hardware
 from ppo_mx.parallel.ranks import Ranks
 from ppo_mx.run import announcement

@@ -14,8 +14,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from ppo_mx import trees
-from ppo_mx.errors import InputError
-from ppo_mx.messages import say
+from ppo_mx.errors import InputError, say
 from ppo_mx.run_folder.files import sync, writing
 from ppo_mx.run_folder.migrations import FORMAT, upgraded_archive
 

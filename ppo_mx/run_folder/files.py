@@ -13,8 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ppo_mx.errors import InputError, WriteError
-from ppo_mx.messages import say
+from ppo_mx.errors import InputError, WriteError, say
 
 Row = Mapping[str, float | None]
 

@@ -16,8 +16,7 @@ from typing import Any
 from ppo_mx.config import Config, references, syntax
 from ppo_mx.config.experiment import Experiment, saved_code, with_defaults
 from ppo_mx.config.user_code import UserCode
-from ppo_mx.errors import InputError
-from ppo_mx.messages import say
+from ppo_mx.errors import InputError, say
 from ppo_mx.run_folder import migrations
 from ppo_mx.run_folder.checkpoints import (
     POLICY,

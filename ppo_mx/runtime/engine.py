@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mx.arrays import Arrays, Shapes
-from ppo_mx.errors import InputError, RunError
-from ppo_mx.messages import STDERR
+from ppo_mx.errors import STDERR, InputError, RunError
 
 __all__ = ["Buffer", "FlatArrays", "context", "mx", "reason"]
 

@@ -14,8 +14,7 @@ import numpy as np
 from ppo_mx import trees
 from ppo_mx.arrays import Arrays
 from ppo_mx.config import Config, references
-from ppo_mx.errors import InputError
-from ppo_mx.messages import say
+from ppo_mx.errors import InputError, say
 from ppo_mx.parallel.ranks import ALONE, Ranks, split_evenly
 from ppo_mx.runtime.engine import FlatArrays, mx
 from ppo_mx.runtime.flat_optimizer import MOMENTS, FlatOptimizer

@@ -14,10 +14,10 @@ from ppo_mx.policy import Policy
 from ppo_mx.run.announcement import describe_process
 from ppo_mx.run.callbacks import Callback, checked_callbacks
 from ppo_mx.run.launch import launch, wait_for_training
-from ppo_mx.run.planning import Job, may_hold_data, plan_run
+from ppo_mx.run.planning import TrainingJob, may_hold_data, plan_run
 from ppo_mx.run_folder.folder import PathLike, RunFolder, default_run_dir
 
-Checkpoint = Literal["latest", "best"]
+CheckpointChoice = Literal["latest", "best"]
 Code = Config | Literal["saved", "current"]
 
 
@@ -70,7 +70,7 @@ def train_experiment(
         if speaks_for_job() and not quiet:
             say(f"{folder.path} is finished.")
         return folder.path
-    return launch(Job(experiment, folder, resuming, quiet, describe_process()), checked_callbacks(callbacks))
+    return launch(TrainingJob(experiment, folder, resuming, quiet, describe_process()), checked_callbacks(callbacks))
 
 
 def resume(
@@ -99,7 +99,7 @@ def resume(
     folder = RunFolder(run_dir)
     changes = _given(total_steps=total_steps, workers=workers, threads=threads)
     with job_ranks().sync_errors():
-        current_code, supplied = _read_code(code)
+        current_code, supplied = _parse_code_choice(code)
         user_code = folder.read_code(current_code)
         needs_child = user_code.differs_from_loaded()
         if needs_child and (callbacks or launched_ranks() > 1):
@@ -125,10 +125,10 @@ def _resume_here(
 ) -> Path:
     with job_ranks().sync_errors():
         experiment = folder.read_experiment(current_code, supplied).replace(**changes).validated()
-    return launch(Job(experiment, folder, True, quiet, provenance), callbacks)
+    return launch(TrainingJob(experiment, folder, True, quiet, provenance), callbacks)
 
 
-def load(run_dir: PathLike, *, checkpoint: Checkpoint = "latest", seed: int | None = None) -> Policy:
+def load(run_dir: PathLike, *, checkpoint: CheckpointChoice = "latest", seed: int | None = None) -> Policy:
     """Load a trained policy, on the CPU in float32. None of the run's own code is imported.
 
     Args:
@@ -149,7 +149,7 @@ def evaluate(
     seed: int | None = None,
     deterministic: bool | None = None,
     max_steps: int | None = None,
-    checkpoint: Checkpoint = "latest",
+    checkpoint: CheckpointChoice = "latest",
     code: Code = "saved",
     **settings: Any,
 ) -> dict[str, Any]:
@@ -176,7 +176,7 @@ def evaluate_with_changes(run_dir: PathLike, checkpoint: str, code: Code, change
     """Evaluate as `evaluate` does, on the user's modules as a new process would have them."""
     from ppo_mx.run.saved import read_policy
 
-    current_code, supplied = _read_code(code)
+    current_code, supplied = _parse_code_choice(code)
     source = read_policy(run_dir, checkpoint)
     user_code = source.code(current_code)
     holds_state = user_code.holds_state() or may_hold_data(user_code)
@@ -209,7 +209,7 @@ def _given(**settings: Any) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def _read_code(code: Code) -> tuple[bool, Config | None]:
+def _parse_code_choice(code: Code) -> tuple[bool, Config | None]:
     """Return whether to take the files as they are now, and any config that supplies code."""
     if isinstance(code, Config):
         return False, code

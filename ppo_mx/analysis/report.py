@@ -310,7 +310,7 @@ def _name_tasks(method_of: Mapping[Score, str]) -> dict[Score, str]:
 
 def _env_arguments(run: Run, changes: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that choose what is played, apart from those that the env's name stands for."""
-    values = run.record.latest() | dict(changes)
+    values = run.record.current_facts() | dict(changes)
     return {name: values.get(name) for name in run.setting_names("task") if name not in ("env", "env_factory")}
 
 

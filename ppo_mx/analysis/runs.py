@@ -297,7 +297,7 @@ class Score:
     def changes(self) -> dict[str, Any]:
         """How the scored episodes differ from those that the run's own settings, code and data give."""
         origin = self.result.get("origin", {})
-        trained = self.run.record.latest()
+        trained = self.run.record.current_facts()
         played = _select(origin.get("protocol", {}), self.run.setting_names("protocol"))
         if "deterministic" in self.result:
             played["eval_deterministic"] = self.result["deterministic"]
@@ -319,7 +319,7 @@ class Score:
         names = self.run.setting_names("protocol")
         if self.shows == TRAINING:
             names = [name for name in names if not name.startswith("eval_")]
-        rules = _select(self.run.record.latest(), names) | self.changes
+        rules = _select(self.run.record.current_facts(), names) | self.changes
         rules.pop("env", None)
         if self.env != self.run.env:
             rules["trained_on"] = self.run.env

@@ -22,7 +22,7 @@ from optuna.distributions import (
     IntDistribution,
     distribution_to_json,
 )
-from optuna.storages import JournalStorage, RDBStorage
+from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
@@ -35,6 +35,7 @@ from ppo_mx.config.setting_types import to_flag
 from ppo_mx.errors import InputError, RunError, say
 from ppo_mx.run_folder.files import locked
 from ppo_mx.run_folder.folder import RunFolder
+from ppo_mx.run_folder.migrations import upgrade_study
 
 STUDY_NAME = "ppo_mx"
 ERROR_KEY = "fault"  # of a failed trial's message, in the journal and in trials.csv
@@ -361,15 +362,6 @@ def _open_journal(path: Path) -> JournalStorage:
 
 
 def _open_storage(folder: Path) -> JournalStorage:
-    """Open the study's journal, which Optuna allows on a network file system. A study in SQLite is copied into it."""
-    journal = folder / "study.journal"
-    database = folder / "study.db"
-    if database.exists() and not journal.exists():
-        from sqlalchemy import URL
-
-        draft = folder / ".study.journal.partial"
-        draft.unlink(missing_ok=True)
-        source = RDBStorage(str(URL.create("sqlite", database=str(database))))
-        optuna.copy_study(from_study_name=STUDY_NAME, from_storage=source, to_storage=_open_journal(draft))
-        draft.replace(journal)
-    return _open_journal(journal)
+    """Open the study's journal, which Optuna allows on a network file system."""
+    upgrade_study(folder, STUDY_NAME, _open_journal)
+    return _open_journal(folder / "study.journal")

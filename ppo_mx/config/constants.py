@@ -50,9 +50,7 @@ class LoadedModule:
                 value = self._value(name)
             except KeyError:
                 continue
-            if isinstance(value, np.generic):
-                value = value.item()
-            values[name] = repr(value)
+            values[name] = _to_text(value)
         return values
 
     def script_values(self) -> Values:
@@ -94,7 +92,7 @@ class LoadedModule:
         return changed
 
     def _is_constant(self, name: str) -> bool:
-        """An empty container is a place to collect things, and no constant."""
+        """Return whether a name is a constant. An empty container is only a place to collect things."""
         return self._literals[name] not in EMPTY_CONTAINERS
 
     def _value(self, name: str) -> Any:
@@ -141,7 +139,8 @@ def _literal_assignments(body: list[ast.stmt], prefix: str = "") -> Iterator[tup
         if isinstance(statement, ast.ClassDef):
             yield from _literal_assignments(statement.body, f"{prefix}{statement.name}.")
         elif isinstance(statement, ast.Assign):
-            yield from _literal_targets(statement.targets[0], statement.value, prefix)
+            for target in statement.targets:
+                yield from _literal_targets(target, statement.value, prefix)
         elif isinstance(statement, ast.AnnAssign) and statement.value:
             yield from _literal_targets(statement.target, statement.value, prefix)
 
@@ -151,7 +150,16 @@ def _literal_targets(target: ast.expr, value: ast.expr, prefix: str) -> Iterator
         for inner_target, inner_value in zip(target.elts, value.elts, strict=False):
             yield from _literal_targets(inner_target, inner_value, prefix)
     elif isinstance(target, ast.Name) and _is_literal(value):
-        yield prefix + target.id, repr(ast.literal_eval(value))
+        yield prefix + target.id, _to_text(ast.literal_eval(value))
+
+
+def _to_text(value: Any) -> str:
+    """Return a value's `repr`. A set is sorted, since its order differs between processes."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, set) and value:
+        return "{" + ", ".join(sorted(repr(item) for item in value)) + "}"
+    return repr(value)
 
 
 def _is_literal(expression: str | ast.expr) -> bool:

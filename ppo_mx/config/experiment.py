@@ -165,13 +165,14 @@ class Experiment:
             known[id(target)] = (target, reference)
             return target
 
+        supplied_class = None if supplied is None else type(supplied)
         with code.importable():
-            config_class = find(class_reference, supplied and type(supplied))
+            config_class = find(class_reference, supplied_class)
             if not (isinstance(config_class, type) and issubclass(config_class, Config)):
                 raise InputError(f"config_class {class_reference} is not a kind of ppo_mx.Config.")
             for name in _code_settings(config_class):
                 value = settings.get(name)
-                if supplied is not None and references.UNSAVED in str(value):
+                if supplied is not None and references.holds_unsaved(value):
                     supplied_value = getattr(supplied, name)
                     if isinstance(value, list) and len(value) == len(supplied_value):
                         settings[name] = tuple(map(find, value, supplied_value))
@@ -235,9 +236,10 @@ def compare_with_training(
 def refuse_changes(names: Iterable[str], trained: Mapping[str, Any], now: Mapping[str, Any], source: str) -> None:
     """Refuse any change to the settings with these names. `source` says where the new values come from."""
     for name in names:
-        is_supplied_again = references.UNSAVED in str(trained[name]) and now[name]
+        is_supplied_again = references.holds_unsaved(trained[name]) and now[name]
         if trained[name] != now[name] and not is_supplied_again:
-            new, old = (references.display_name(to_flag(settings[name])) for settings in (now, trained))
+            new = references.display_name(to_flag(now[name]))
+            old = references.display_name(to_flag(trained[name]))
             raise InputError(
                 f"{source} has {name} {new}, but the policy was trained with {old}. That would be another policy."
             )

@@ -67,6 +67,13 @@ def unsaved_reference(target: Any) -> str:
     return reference
 
 
+def holds_unsaved(value: Any) -> bool:
+    """Return whether a saved setting is, or lists, code that no file holds."""
+    if isinstance(value, list):
+        return any(holds_unsaved(item) for item in value)
+    return isinstance(value, str) and value.startswith(UNSAVED)
+
+
 def import_module(name: str, purpose: str) -> ModuleType:
     """Import a module. If there is none, say that `purpose` needs it."""
     try:

@@ -6,8 +6,9 @@ import hashlib
 import importlib.util
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -30,9 +31,7 @@ def digest_of(data: Any) -> str:
 def source_digest(source: bytes) -> str:
     """Return a digest of what the source does. Comments, layout, docstrings and the `__main__` block do not count."""
     words: list[str] = []
-    for statement in parse(source).body:
-        if not is_main_block(statement):
-            _describe(statement, words)
+    _describe(_statements_run_on_import(source), words)
     return digest_of(words)
 
 
@@ -56,7 +55,23 @@ def _describe(node: Any, words: list[str]) -> None:
         words.append(repr(node))
 
 
-def is_main_block(statement: ast.stmt) -> bool:
+def _statements_run_on_import(source: bytes) -> list[ast.stmt]:
+    statements: list[ast.stmt] = []
+    for statement in parse(source).body:
+        if _is_main_block(statement):
+            statements += statement.orelse
+        else:
+            statements.append(statement)
+    return statements
+
+
+def _nodes_run_on_import(source: bytes) -> Iterator[ast.AST]:
+    """Yield every node outside the `__main__` block, those within functions too."""
+    for statement in _statements_run_on_import(source):
+        yield from ast.walk(statement)
+
+
+def _is_main_block(statement: ast.stmt) -> TypeGuard[ast.If]:
     """Return whether a statement is `if __name__ == "__main__":`."""
     if not isinstance(statement, ast.If):
         return False
@@ -65,7 +80,7 @@ def is_main_block(statement: ast.stmt) -> bool:
 
 def is_in_main_block(source: bytes, line: int) -> bool:
     for statement in parse(source).body:
-        if is_main_block(statement) and statement.lineno <= line <= (statement.end_lineno or 0):
+        if _is_main_block(statement) and statement.lineno <= line <= (statement.body[-1].end_lineno or 0):
             return True
     return False
 
@@ -73,16 +88,13 @@ def is_in_main_block(source: bytes, line: int) -> bool:
 def names_set_on_import(source: bytes) -> set[str]:
     """Return the names that the source binds outside its `__main__` block."""
     names = set()
-    for statement in parse(source).body:
-        if is_main_block(statement):
-            continue
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                names.add(node.id)
-            elif isinstance(node, ast.alias):
-                names.add(node.asname or node.name)
-            elif isinstance(node, DEFINITIONS):
-                names.add(node.name)
+    for node in _nodes_run_on_import(source):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name)
+        elif isinstance(node, DEFINITIONS):
+            names.add(node.name)
     return names
 
 
@@ -90,7 +102,7 @@ def names_set_on_import(source: bytes) -> set[str]:
 def imported_modules(source: bytes, package: str) -> list[str]:
     """Return the modules that the source may import: by a statement, or by a string such as "my_envs:Maze"."""
     names = []
-    for node in ast.walk(parse(source)):
+    for node in _nodes_run_on_import(source):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):

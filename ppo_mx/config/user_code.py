@@ -56,7 +56,9 @@ class SourceFile(NamedTuple):
 class UserCode:
     """The user's files by module name, and an import hook that serves them.
 
-    The files of a new run grow with what it imports, and those of a saved run are fixed.
+    The files of a new run grow with what it imports, and those of a saved run are fixed. Import them under
+    `importable()`. Run them under `in_use()`, which also notes the state that they keep, so that it is not mistaken
+    for a script's constants. Python holds one version of a module, so if `differs_from_loaded()`, use `call_in_child`.
     """
 
     def __init__(
@@ -344,7 +346,7 @@ def is_users(file: str) -> bool:
 
 
 def _is_users_source(file: str, may_be_preset: bool = False) -> bool:
-    """A preset's values are saved as settings, so its file counts only when it also defines code."""
+    """Return whether a file is the user's source. A preset counts only where it defines code."""
     if file.startswith(PRESETS) and not may_be_preset:
         return False
     return is_source(file) and is_users(file) and Path(file).is_file()

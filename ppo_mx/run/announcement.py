@@ -21,7 +21,7 @@ from ppo_mx.errors import say
 from ppo_mx.parallel.hardware import core_count, cpu_flags
 from ppo_mx.run.planning import RunPlan
 from ppo_mx.run_folder.folder import RunFolder
-from ppo_mx.run_folder.record import UNKNOWN, RunRecord
+from ppo_mx.run_folder.record import UNKNOWN, RunRecord, differing_names
 
 if TYPE_CHECKING:
     from ppo_mx.algorithm.agent import Agent
@@ -37,7 +37,7 @@ PACKAGES = (
     "opencv-python-headless",
     "ppo-mx",
 )
-USERS_STEPS = ("rollout_hook", "advantage_function", "update_function")
+FUNCTIONS_WITH_STATE = ("rollout_hook", "advantage_function", "update_function")
 
 
 def describe_process() -> dict[str, Any]:
@@ -126,15 +126,14 @@ def doubts_about_exactness(plan: RunPlan, earlier: RunRecord, start: Mapping[str
             f"The resume is exact only if {' and '.join(plan.env.unknown_classes)} can forget each episode at its end. "
             "A class with state_dict() and load_state_dict(state) has its state saved."
         )
-    functions = [name for name in USERS_STEPS if getattr(plan.experiment.config, name)]
+    functions = [name for name in FUNCTIONS_WITH_STATE if getattr(plan.experiment.config, name)]
     if functions:
         doubts.append(
             f"The resume is exact only if all that your {' and '.join(functions)} must remember is in `state`."
         )
     new_data = earlier.differences(plan.record).get("data")
     if new_data is not None:
-        old_data = earlier.recipe["data"]
-        names = [name for name in old_data | new_data if old_data.get(name) != new_data.get(name)]
+        names = differing_names(earlier.current_method["data"], new_data)
         doubts.append(f"{' and '.join(names)} has changed, so the run goes on with other data.")
     if earlier.starts:
         last = earlier.starts[-1]

@@ -170,20 +170,20 @@ def _divide_episodes(
 ) -> tuple[list[range], list[int]]:
     """Return the envs of each group, and how many episodes each env plays."""
     if env.may_remember:
-        players = 1
+        env_count = 1
     elif is_native:
-        players = min(episodes, MAX_NATIVE_ENVS)
+        env_count = min(episodes, MAX_NATIVE_ENVS)
     else:
-        players = min(episodes, MAX_ENVS)
+        env_count = min(episodes, MAX_ENVS)
     if env.vector_size and env.vector_size > 1:  # It comes in one size only.
-        players = min(players, env.vector_size)
+        env_count = min(env_count, env.vector_size)
         groups = [range(env.vector_size)]
     elif is_native:
-        groups = split_evenly(players, NATIVE_GROUPS)
+        groups = split_evenly(env_count, NATIVE_GROUPS)
     else:
-        groups = split_evenly(players, rank_count)
+        groups = split_evenly(env_count, rank_count)
     quotas = [0] * groups[-1].stop
-    quotas[:players] = [len(part) for part in split_evenly(episodes, players)]
+    quotas[:env_count] = [len(part) for part in split_evenly(episodes, env_count)]
     return groups, quotas
 
 

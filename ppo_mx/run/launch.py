@@ -20,11 +20,11 @@ from ppo_mx.parallel.hardware import core_count
 from ppo_mx.parallel.ranks import ALONE, LOCAL_LAUNCHER, Ranks, job_ranks, launched_ranks
 from ppo_mx.run.callbacks import Callback
 from ppo_mx.run.interrupts import handling_signals
-from ppo_mx.run.planning import Job, plan_run
+from ppo_mx.run.planning import TrainingJob, plan_run
 from ppo_mx.run_folder.folder import RunFolder
 
 
-def launch(job: Job, callbacks: Sequence[Callback]) -> Path:
+def launch(job: TrainingJob, callbacks: Sequence[Callback]) -> Path:
     """Train, and return the run's folder."""
     if launched_ranks() > 1:
         return _run_as_rank(job, job_ranks(), callbacks)
@@ -40,7 +40,10 @@ def launch(job: Job, callbacks: Sequence[Callback]) -> Path:
 
 
 def _count_workers(config: Config, callbacks: Sequence[Callback]) -> int:
-    """Two processes keep two cores busy all the time, where two threads leave one idle between operators."""
+    """Return how many processes to train in.
+
+    The default is two where that is possible, since two threads would leave a core idle between operators.
+    """
     if launched_ranks():
         return 1
     if config.workers is not None:
@@ -58,7 +61,7 @@ def _find_launcher() -> str | None:
     return shutil.which(LOCAL_LAUNCHER, path=f"{sysconfig.get_path('scripts')}:{os.environ.get('PATH', '')}")
 
 
-def _run_as_rank(job: Job, ranks: Ranks, callbacks: Sequence[Callback]) -> Path:
+def _run_as_rank(job: TrainingJob, ranks: Ranks, callbacks: Sequence[Callback]) -> Path:
     from ppo_mx.run.setup import run_job  # It imports MXNet, which a process that only starts workers can spare.
 
     leaders_folder = RunFolder(ranks.gather(job.folder.path)[0])
@@ -72,7 +75,7 @@ def _run_as_rank(job: Job, ranks: Ranks, callbacks: Sequence[Callback]) -> Path:
     return leaders_folder.path
 
 
-def _run_in_workers(job: Job, workers: int) -> Path:
+def _run_in_workers(job: TrainingJob, workers: int) -> Path:
     require_extra("mpi", "workers above 1")
     launcher = _find_launcher()
     if launcher is None:
@@ -88,7 +91,7 @@ def _run_in_workers(job: Job, workers: int) -> Path:
     return wait_for_training(child, job.folder, is_launcher=True)
 
 
-def _run_as_worker(job: Job) -> Path:
+def _run_as_worker(job: TrainingJob) -> Path:
     ranks = Ranks.of_mpi_job()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     return _run_as_rank(job, ranks, ())

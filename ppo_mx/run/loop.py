@@ -16,7 +16,7 @@ from ppo_mx.run.announcement import announce_unsaved_code
 from ppo_mx.run.callbacks import Callback, Iteration
 from ppo_mx.run.evaluation import Evaluation, describe_score, evaluate
 from ppo_mx.run.interrupts import Interrupts
-from ppo_mx.run.planning import Job, RunPlan
+from ppo_mx.run.planning import RunPlan, TrainingJob
 from ppo_mx.run.progress import ProgressReport
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.files import Row
@@ -39,7 +39,7 @@ class TrainingLoop:
         self,
         ppo: PPO,
         plan: RunPlan,
-        job: Job,
+        job: TrainingJob,
         interrupts: Interrupts,
         callbacks: Sequence[Callback],
         passed_callbacks: Sequence[Callback],
@@ -169,7 +169,6 @@ class TrainingLoop:
         training["wall_seconds"] = self._wall_seconds()
         policy = {
             "step": ppo.step,
-            "reached_target": ppo.has_reached_target(),
             **self._description,
             "env_state": training["envs"][0].get("env_state", []),
         }

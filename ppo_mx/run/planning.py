@@ -19,7 +19,7 @@ from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError
 from ppo_mx.run import data_files
 from ppo_mx.run_folder.folder import RunFolder, weights_digest
-from ppo_mx.run_folder.record import RunRecord, unknown_record
+from ppo_mx.run_folder.record import RunRecord, differing_names, record_from_settings
 
 PACKAGE = Path(__file__).parents[1]
 LIBRARY = (
@@ -40,7 +40,7 @@ _files_that_read_data: set[str] = set()
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     """What the processes that train are asked to do."""
 
     experiment: Experiment
@@ -76,22 +76,21 @@ class RunPlan:
         differences = record.differences(self.record)
         if differences:
             name = next(iter(differences))
-            found = describe_difference(name, record.latest()[name], differences[name])
+            found = describe_difference(name, record.current_facts()[name], differences[name])
             raise InputError(f"{folder.path} has {found}. Choose another {flag}.{_advice(differences[name])}")
 
 
 def describe_difference(name: str, old: Any, new: Any) -> str:
     """Say how one fact of a record differs, in words that follow "the run has"."""
     if name in ("code", "data", "constants"):
-        changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
-        return f"other {name}: {', '.join(changed)} has changed"
+        return f"other {name}: {', '.join(differing_names(old, new))} has changed"
     if name == "init_from":
         return "other init_from weights"
     return f"{name} {to_flag(old)}, not {to_flag(new)}"
 
 
 def _advice(value: Any) -> str:
-    if references.UNSAVED in str(value):
+    if references.holds_unsaved(value):
         return " Code that no file holds cannot be compared. If it is the same, call ppo_mx.resume(run, code=config)."
     return ""
 
@@ -144,10 +143,14 @@ def _all_openings(
     for name, module in code.loaded().items():
         if name in defining:
             on_import = data_files.opened_on_import(module)
-            has_missed_some |= on_import is None
-            openings |= on_import or set()
+            if on_import is None:
+                has_missed_some = True
+            else:
+                openings |= on_import
     if has_missed_some:
-        openings |= code.call_in_child(_openings_of_new_process, experiment, defining & code.loaded().keys()).result()
+        loaded_modules = defining & code.loaded().keys()
+        child = code.call_in_child(_openings_of_new_process, experiment, loaded_modules)
+        openings |= child.result()
     if data_files.files_read(in_probe):
         _files_that_read_data.update(code.files[name].path for name in defining)
     return openings
@@ -171,11 +174,11 @@ def _make_record(
     code = experiment.code
     settings = with_defaults(experiment.to_data())
     settings["module_values"] = {name: values for name, values in code.constants.items() if name in defining}
-    record = unknown_record(settings, config._suite.env_name(env.name))
+    record = record_from_settings(settings, config._suite.env_name(env.name))
 
     finder = data_files.DataFinder(openings)
     facts = {}
-    for name, value in record.latest().items():
+    for name, value in record.current_facts().items():
         if name not in ("env", "constants", "code", "data", "init_from"):
             facts[name] = finder.add_setting(name, value)
     own_data_setting = {}

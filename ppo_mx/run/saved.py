@@ -32,6 +32,7 @@ from ppo_mx.run_folder.checkpoints import (
     stated_checksum,
 )
 from ppo_mx.run_folder.folder import CONFIG, MODULES, PathLike, RunFolder
+from ppo_mx.run_folder.record import differing_names
 
 
 class PolicySource(NamedTuple):
@@ -87,7 +88,7 @@ class SavedAgent:
         self.agent.restore(source.policy)
 
     def _build_agent(self) -> Agent:
-        """Build the agent from its saved graphs, from our own blocks, or else from the user's code."""
+        """Build the agent from its saved graphs. Code that could not be traced, as under `eager`, must be run again."""
         policy = self._source.policy
         config = base_config(self._source.settings).replace(device="cpu", eager=False)
         spaces = Spaces.from_state(policy["spaces"], config)
@@ -155,8 +156,8 @@ class SavedAgent:
         """Return which weights were scored, on what, and with which code and data."""
         config = plan.experiment.config
         settings = plan.experiment.to_data()
-        code = plan.record.recipe["code"]
-        data = plan.record.recipe["data"]
+        code = plan.record.current_method["code"]
+        data = plan.record.current_method["data"]
         origin = {
             "checkpoint": "file",
             "weights": stated_checksum(self._source.file),
@@ -175,9 +176,8 @@ class SavedAgent:
         if "code" in differences:
             changed_files["code"] = syntax.digest_of(code)
         if "data" in differences:
-            changed_files |= {
-                name: digest for name, digest in data.items() if record.recipe["data"].get(name) != digest
-            }
+            for name in differing_names(record.current_method["data"], data):
+                changed_files[name] = data.get(name)
         is_finished = record.status == "finished"
         return origin | {"checkpoint": self._checkpoint, "finished": is_finished, "changed_files": changed_files}
 

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from typing import Any
 
 from ppo_mx import seeds, trees
@@ -12,8 +13,10 @@ from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.collector import plan_envs
 from ppo_mx.algorithm.ppo import PPO
 from ppo_mx.config import Config
+from ppo_mx.config.constants import NO_LITERAL
 from ppo_mx.config.experiment import Experiment, base_config, compare_with_training, refuse_changes, with_defaults
 from ppo_mx.config.metadata import action_settings
+from ppo_mx.config.references import UNSAVED
 from ppo_mx.config.schedules import Schedule
 from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.envs.open import open_envs
@@ -26,84 +29,70 @@ from ppo_mx.run.callbacks import Callback, checked_callbacks
 from ppo_mx.run.evaluation import choose_threads, has_large_images, refuse_unusable_epsilon
 from ppo_mx.run.interrupts import Interrupts
 from ppo_mx.run.loop import Checkpoint, TrainingLoop
-from ppo_mx.run.planning import Job, RunPlan, describe_difference, plan_run
+from ppo_mx.run.planning import RunPlan, TrainingJob, describe_difference, plan_run
 from ppo_mx.run.saved import read_policy
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.folder import CONFIG, RunFolder
 from ppo_mx.run_folder.record import RunRecord
-from ppo_mx.runtime import open_runtime
+from ppo_mx.runtime import Runtime, open_runtime
 
+OBJECT_ID = re.compile(rf"({UNSAVED}[^#]*#|{NO_LITERAL} )\w+")
 COLLECTIVE_SETTINGS = ("eval_interval", "eval_episodes", "checkpoint_interval", "info_keys")
 
 
-def run_job(job: Job, ranks: Ranks, passed_callbacks: Sequence[Callback] = ()) -> None:
+@dataclass(frozen=True)
+class Beginning:
+    """What a run is, and what it starts from."""
+
+    plan: RunPlan
+    spaces: Spaces
+    checkpoint: Checkpoint | None
+    initial_policy: dict[str, Any] | None
+    """That of `init_from`, if there is no checkpoint yet."""
+    edits: list[str]
+    """How the settings differ from the checkpoint's."""
+
+
+def run_job(job: TrainingJob, ranks: Ranks, passed_callbacks: Sequence[Callback] = ()) -> None:
     """Set up the run on this rank, and train it to its end."""
-    folder = job.folder
-    speaks = ranks.is_leader and not job.quiet
     ranks_on_host = ranks.on_this_host()
     interrupts = Interrupts()
     with job.experiment.code.importable(), ranks.own_cores() as cores, ExitStack() as cleanup:
         with ranks.sync_errors():
             if job.resuming and ranks.is_leader:
-                cleanup.enter_context(folder.lock())
-
-        # Find out what the run is.
+                cleanup.enter_context(job.folder.lock())
         with ranks.sync_errors():
-            checkpoint = _read_checkpoint(folder) if job.resuming else None
-            edits = []
-            saved_spaces = None
-            if checkpoint:
-                source = str(folder.path / CONFIG)
-                edits = compare_with_training(checkpoint.policy, job.experiment.to_data(), source, ["optimizer"])
-                saved_spaces = Spaces.from_state(checkpoint.policy["spaces"], job.experiment.config)
-            if job.resuming and speaks and job.experiment.code.changed_paths():
-                announcement.announce_code(job.experiment)  # before the saved copy can crash again
-            plan = plan_run(job.experiment, saved_spaces, len(ranks_on_host) / ranks.count, not job.resuming)
-            experiment = plan.experiment
-            config = experiment.config
-            cleanup.enter_context(experiment.code.in_use())
-            callbacks = checked_callbacks(getattr(experiment.import_module(), "callbacks", ()))
-            spaces = plan.env.spaces
-            initial_policy = None
-            if config.init_from and not checkpoint:
-                initial_policy, spaces = _read_initial_policy(experiment, spaces)
-        _refuse_disagreement(ranks, plan, checkpoint)
-        spaces = ranks.gather(spaces)[0]
+            beginning = _find_beginning(job, ranks, len(ranks_on_host) / ranks.count)
+            plan = beginning.plan
+            config = plan.experiment.config
+            callbacks = checked_callbacks(getattr(plan.experiment.import_module(), "callbacks", ()))
+        _refuse_disagreement(ranks, plan, beginning.checkpoint)
+        spaces = ranks.gather(beginning.spaces)[0]
 
-        # Build the agent and the envs.
         with ranks.sync_errors():
             _refuse_unusable(plan, ranks)
             precision = _choose_precision(config, spaces.observations)
             threads = config.threads or choose_threads(spaces.observations, cores)
             env_threads = config.threads or hardware.thread_budget(cores)
-            env_plan = plan_envs(config, ranks, env_threads, spaces, checkpoint is None)
+            env_plan = plan_envs(config, ranks, env_threads, spaces, beginning.checkpoint is None)
+            cleanup.enter_context(plan.experiment.code.in_use())
             cleanup.enter_context(hardware.limited_threads(threads))
-            agent = Agent(config, spaces, local_rank=ranks_on_host.index(ranks.index))
-            agent.model.initialize(seeds.integer_seed(config.seed, seeds.Stream.WEIGHTS))
-            agent.check_network()
-            envs = cleanup.enter_context(closing(open_envs(experiment, env_plan)))
-            runtime = agent.runtime
-            if precision == "bfloat16":
-                runtime = open_runtime(agent.model, bfloat16=True)
+            agent, runtime = _build_agent(config, spaces, precision, ranks_on_host.index(ranks.index))
+            envs = cleanup.enter_context(closing(open_envs(plan.experiment, env_plan)))
             ppo = PPO(agent, envs, runtime, ranks, interrupts.is_stopping)
-            fresh_episodes = _start_or_restore(ppo, checkpoint, initial_policy)
-        earlier_seconds = checkpoint.training["wall_seconds"] if checkpoint else 0.0
-        del checkpoint  # It may hold large buffers.
+            fresh_episodes = _start_or_restore(ppo, beginning.checkpoint, beginning.initial_policy)
 
         if ppo.step >= config.total_steps or ppo.has_reached_target():
             with ranks.sync_errors():
                 if ranks.is_leader:
                     _mark_finished(job, plan, ppo.step)
             return
-        with ranks.sync_errors():
-            _refuse_idle_steps(config)
 
-        # Record this start, and train.
         start = {
             "step": ppo.step,
             "resumed": job.resuming,
             "fresh_episodes": sorted(set(ranks.concatenate(fresh_episodes))),
-            "changed_settings": edits,
+            "changed_settings": beginning.edits,
             "env": config._suite.env_name(plan.env.name),
             "network": announcement.describe_network(agent),
             "precision": precision,
@@ -113,13 +102,46 @@ def run_job(job: Job, ranks: Ranks, passed_callbacks: Sequence[Callback] = ()) -
             **job.provenance,
         }
         with ranks.sync_errors():
+            _refuse_steps_at_zero_rate(config)
             if ranks.is_leader:
                 plan = dataclasses.replace(plan, record=_record_start(job, plan, start))
         cleanup.enter_context(interrupts.listening())
-        if speaks:
-            announcement.announce_start(experiment, folder, start)
-        loop = TrainingLoop(ppo, plan, job, interrupts, callbacks, passed_callbacks, earlier_seconds)
-        loop.run()
+        if ranks.is_leader and not job.quiet:
+            announcement.announce_start(plan.experiment, job.folder, start)
+        earlier_seconds = beginning.checkpoint.training["wall_seconds"] if beginning.checkpoint else 0.0
+        del beginning  # Its checkpoint may hold large buffers.
+        TrainingLoop(ppo, plan, job, interrupts, callbacks, passed_callbacks, earlier_seconds).run()
+
+
+def _find_beginning(job: TrainingJob, ranks: Ranks, share_on_host: float) -> Beginning:
+    """Read any checkpoint, try out the env, and read any policy of `init_from`."""
+    experiment = job.experiment
+    checkpoint = None
+    if job.resuming:
+        checkpoint = _read_checkpoint(job.folder)
+        if ranks.is_leader and not job.quiet and experiment.code.changed_paths():
+            announcement.announce_code(experiment)  # before the saved copy can crash again
+    if checkpoint:
+        source = str(job.folder.path / CONFIG)
+        edits = compare_with_training(checkpoint.policy, experiment.to_data(), source, ["optimizer"])
+        saved_spaces = Spaces.from_state(checkpoint.policy["spaces"], experiment.config)
+        plan = plan_run(experiment, saved_spaces, share_on_host, is_new_run=False)
+        return Beginning(plan, plan.env.spaces, checkpoint, None, edits)
+    plan = plan_run(experiment, None, share_on_host, is_new_run=not job.resuming)
+    if experiment.config.init_from:
+        initial_policy, spaces = _read_initial_policy(plan.experiment, plan.env.spaces)
+        return Beginning(plan, spaces, None, initial_policy, [])
+    return Beginning(plan, plan.env.spaces, None, None, [])
+
+
+def _build_agent(config: Config, spaces: Spaces, precision: str, local_rank: int) -> tuple[Agent, Runtime]:
+    """Return an agent with its first weights, and the runtime in which it trains."""
+    agent = Agent(config, spaces, local_rank=local_rank)
+    agent.model.initialize(seeds.integer_seed(config.seed, seeds.Stream.WEIGHTS))
+    agent.check_network()
+    if precision == "bfloat16":
+        return agent, open_runtime(agent.model, bfloat16=True)
+    return agent, agent.runtime
 
 
 def _read_checkpoint(folder: RunFolder) -> Checkpoint | None:
@@ -157,7 +179,8 @@ def _start_or_restore(ppo: PPO, checkpoint: Checkpoint | None, initial_policy: d
         return ppo.restore(checkpoint.training)
     if initial_policy:
         state = agent.state()  # What only the new agent has stays as it was drawn.
-        agent.restore(state | initial_policy | {"weights": state["weights"] | initial_policy["weights"]})
+        weights = state["weights"] | initial_policy["weights"]
+        agent.restore(state | initial_policy | {"weights": weights})
         new_weights = [name for name in state["weights"] if name not in initial_policy["weights"]]
         if new_weights:
             say(f"{agent.config.init_from} has no {', '.join(new_weights)}. Those weights are new.")
@@ -165,7 +188,7 @@ def _start_or_restore(ppo: PPO, checkpoint: Checkpoint | None, initial_policy: d
     return []
 
 
-def _record_start(job: Job, plan: RunPlan, start: dict[str, Any]) -> RunRecord:
+def _record_start(job: TrainingJob, plan: RunPlan, start: dict[str, Any]) -> RunRecord:
     """Return the run's record with this start added, whose doubts are filled in."""
     record = plan.record
     if job.resuming:
@@ -177,13 +200,16 @@ def _record_start(job: Job, plan: RunPlan, start: dict[str, Any]) -> RunRecord:
     return dataclasses.replace(record, starts=[*record.starts, start])
 
 
-def _mark_finished(job: Job, plan: RunPlan, step: int) -> None:
+def _mark_finished(job: TrainingJob, plan: RunPlan, step: int) -> None:
     """Record that a resume has found nothing left to train, as when an extension has been set back."""
     folder = job.folder
     config = plan.experiment.config
     record = folder.read_record()
     if record.status != "finished":
-        folder.write_record(dataclasses.replace(record.rewound(step), status="finished", error=None, step=step))
+        record = record.rewound(step)
+        if record.differences(plan.record):  # as when total_steps has been lowered
+            record = record.continued(plan.record, step)
+        folder.write_record(dataclasses.replace(record, status="finished", error=None, step=step))
         folder.write_experiment(plan.experiment.to_data(), plan.experiment.code)
     if not job.quiet:
         goal = "total_steps" if step >= config.total_steps else "target_return"
@@ -211,7 +237,7 @@ def _refuse_unusable(plan: RunPlan, ranks: Ranks) -> None:
     trees.encode(plan.env.env_state, "env_state")  # It raises if a checkpoint cannot hold that state.
 
 
-def _refuse_idle_steps(config: Config) -> None:
+def _refuse_steps_at_zero_rate(config: Config) -> None:
     rate = config.learning_rate
     if not (isinstance(rate, Schedule) and rate.duration and rate.end == 0):
         return
@@ -231,7 +257,8 @@ def _refuse_disagreement(ranks: Ranks, plan: RunPlan, checkpoint: Checkpoint | N
         facts["a checkpoint at step"] = checkpoint.policy["step"]
         facts["the weights"] = trees.checksum("", checkpoint.policy["weights"])[:8]
     # Under mpiexec each rank has objects of its own, and so other ids for what no file holds.
-    facts |= json.loads(re.sub(r"(<unsaved>[^#]*#|<no literal> )\w+", r"\1", json.dumps(plan.record.latest())))
+    as_text = json.dumps(plan.record.current_facts())
+    facts |= json.loads(OBJECT_ID.sub(r"\1", as_text))
     # The ranks must also evaluate and save at the same steps.
     facts |= {name: getattr(plan.experiment.config, name) for name in COLLECTIVE_SETTINGS}
     leaders, *others = ranks.gather(facts)

@@ -28,7 +28,7 @@ from ppo_mx.run_folder.checkpoints import (
     stated_checksum,
 )
 from ppo_mx.run_folder.files import Table, locked, write_atomically, writing
-from ppo_mx.run_folder.record import UNKNOWN, RunRecord, unknown_record
+from ppo_mx.run_folder.record import UNKNOWN, RunRecord, record_from_settings
 
 PathLike = str | os.PathLike[str]
 
@@ -115,13 +115,7 @@ class RunFolder:
         for name in modules:
             if not (isinstance(name, str) and re.fullmatch(r"\w+(\.\w+)*", name)):
                 raise InputError(f"{file} has {name!r} where a module's name belongs.")
-        return migrations.upgraded_settings(data, version, self._read_last_whole_policy)
-
-    def _read_last_whole_policy(self) -> dict[str, Any] | None:
-        steps = self.checkpoints.steps()
-        if not steps:
-            return None
-        return self.checkpoints.read_first_whole(steps[::-1], (POLICY,))[0]
+        return migrations.upgraded_settings(data, version, self.checkpoints)
 
     def read_code(self, current: bool = False) -> UserCode:
         """Return the run's copies of the user's files or, if `current`, those files as they are now."""
@@ -142,7 +136,8 @@ class RunFolder:
         """Write the user's files and then config.json, which makes this a run. A copy that is replaced is kept."""
         folder = self.path / MODULES
         old_sources = {copy.name: copy.read_bytes() for copy in folder.glob("*.py")}
-        earlier = folder / f"earlier-{syntax.digest_of(sorted(source.hex() for source in old_sources.values()))}"
+        old_digest = syntax.digest_of({name: source.hex() for name, source in old_sources.items()})
+        earlier = folder / f"earlier-{old_digest}"
         for module, file in code.files.items():
             name = f"{module}.py"
             if old_sources.get(name) == file.source:
@@ -156,16 +151,15 @@ class RunFolder:
 
     def read_record(self) -> RunRecord:
         """Return what the run is. If run.json is damaged, the facts that config.json lacks are unknown."""
+        settings = self.read_settings()
         try:
-            settings = with_defaults(self.read_settings())
+            settings = with_defaults(settings)
         except InputError as error:
-            if str(self.path) in str(error):
-                raise
             raise InputError(f"{self.path / CONFIG}: {error}") from None
         try:
             record = self._read_record(settings)
         except InputError:
-            record = unknown_record(settings)
+            record = record_from_settings(settings)
             step = self.last_step()
             status: Any = "finished" if step >= settings["total_steps"] else "stopped"
             return dataclasses.replace(record, step=step, status=status)
@@ -205,7 +199,11 @@ class RunFolder:
 
     def last_step(self) -> int:
         """Return the step of the last checkpoint or, where those have been deleted, of the last metrics."""
-        return int(max(self.checkpoints.steps() or self.metrics.column("step")[0], default=0))
+        steps = self.checkpoints.steps()
+        if steps:
+            return steps[-1]
+        logged_steps, _ = self.metrics.column("step")
+        return int(max(logged_steps, default=0))
 
     def evaluated_steps(self) -> dict[int, float | None]:
         """Return the score of each evaluation, or None where the table has lost it."""

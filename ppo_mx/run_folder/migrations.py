@@ -12,7 +12,7 @@ from typing import Any
 from ppo_mx.arrays import OBSERVATIONS
 from ppo_mx.config.syntax import source_digest
 from ppo_mx.errors import InputError
-from ppo_mx.run_folder.record import DATA_IN_SETTING, UNKNOWN, unknown_record
+from ppo_mx.run_folder.record import DATA_IN_SETTING, UNKNOWN, record_from_settings
 
 FORMAT = 4
 
@@ -22,12 +22,11 @@ Tree = dict[str, Any]
 # config.json
 
 
-def upgraded_settings(settings: Tree, version: int, read_policy: Callable[[], Tree | None]) -> Tree:
-    """Upgrade the content of config.json. `read_policy` gives the run's last upgraded policy, if it has one."""
-    if version < 2:
-        policy = read_policy()
-        if policy:
-            settings = settings | {"picture_layout": policy["config"].get("picture_layout", "auto")}
+def upgraded_settings(settings: Tree, version: int, checkpoints: Any) -> Tree:
+    """Upgrade the content of config.json. `checkpoints` are the run's."""
+    if version < 2 and checkpoints.steps():  # Only the policy's spaces tell how format 1 read its observations.
+        (policy,) = checkpoints.read_first_whole(checkpoints.steps()[::-1], ("policy.safetensors",))
+        settings = settings | {"picture_layout": policy["config"].get("picture_layout", "auto")}
     if version < 3:
         settings = _settings_of_format_2(settings)
     if version < 4:
@@ -40,7 +39,7 @@ def _is_atari(settings: Tree) -> bool:
 
 
 def _settings_of_format_2(settings: Tree) -> Tree:
-    """On Atari, no id had a frame skip of its own, and sticky actions could swallow the opening FIRE."""
+    """Keep what Atari did in format 2: no id had a frame skip, and sticky actions could swallow the first FIRE."""
     if "noop_max" not in settings:
         return settings
     return settings | {
@@ -56,7 +55,7 @@ def _with_fixed_frame_skip(env: Any) -> Any:
 
 
 def _settings_of_format_3(settings: Tree) -> Tree:
-    """It named no suite."""
+    """Add the suite, which format 3 did not name."""
     return settings | {"suite": "atari" if _is_atari(settings) else ""}
 
 
@@ -77,7 +76,7 @@ def upgraded_record(data: Tree, settings: Tree, folder: Any) -> Tree:
     if not isinstance(starts, list):
         raise InputError("it holds no list of starts")
     built_envs = _noted(starts, "env") or [None]
-    record = unknown_record(settings, built_envs[0])
+    record = record_from_settings(settings, built_envs[0])
 
     facts: Tree = {"code": {copy.stem: source_digest(copy.read_bytes()) for copy in _copies(folder)}}
     if starts and "data" in starts[-1]:
@@ -113,7 +112,7 @@ def _copies(folder: Any) -> list[Path]:
 
 
 def _data_of_format_3(env_kwargs: Tree, digests: Tree) -> tuple[Tree, Tree]:
-    """It listed a file that `env_kwargs` named under the file's own name."""
+    """Move the digest of a file that `env_kwargs` names from the file's name to the setting's."""
     env_kwargs = dict(env_kwargs)
     digests = dict(digests)
     for key, value in env_kwargs.items():
@@ -124,7 +123,7 @@ def _data_of_format_3(env_kwargs: Tree, digests: Tree) -> tuple[Tree, Tree]:
 
 
 def _changes_of_format_3(starts: list[Tree]) -> list[Tree]:
-    """A start listed its changes as sentences, such as "total_steps 128, not 64"."""
+    """Read the changes, which a start listed as sentences such as "total_steps 128, not 64"."""
     changes = []
     for index, start in enumerate(starts):
         values = {}
@@ -178,7 +177,7 @@ def upgraded_score(score: Tree, settings: Tree, folder: Any) -> Tree:
 
 
 def _changed_files_of_format_3(origin: Tree, folder: Any) -> Tree:
-    """A score held only its own digests. That of the code was of the bytes of all the copies."""
+    """Compare a score's digests with the run's. That of the code was of the bytes of all the copies."""
     changed = {}
     if origin.get("code"):
         hashes = sorted(hashlib.sha256(copy.read_bytes()).digest() for copy in _copies(folder))
@@ -188,6 +187,25 @@ def _changed_files_of_format_3(origin: Tree, folder: Any) -> Tree:
         trained_on = (_noted(folder.starts(), "data") or [{}])[-1]
         changed |= {name: digest for name, digest in origin["data"].items() if trained_on.get(name, digest) != digest}
     return changed
+
+
+# Studies
+
+
+def upgrade_study(folder: Path, study_name: str, open_journal: Callable[[Path], Any]) -> None:
+    """Copy a study that was kept in SQLite into the journal that studies now have."""
+    journal = folder / "study.journal"
+    database = folder / "study.db"
+    if journal.exists() or not database.exists():
+        return
+    import optuna
+    from sqlalchemy import URL
+
+    draft = folder / ".study.journal.partial"
+    draft.unlink(missing_ok=True)
+    source = optuna.storages.RDBStorage(str(URL.create("sqlite", database=str(database))))
+    optuna.copy_study(from_study_name=study_name, from_storage=source, to_storage=open_journal(draft))
+    draft.replace(journal)
 
 
 # Checkpoints
@@ -214,7 +232,7 @@ def upgraded_archive(tree: Tree) -> Tree:
 
 
 def _policy_of_format_1(policy: Tree) -> Tree:
-    """It made one vector of a nested observation, and of a Box with four axes. It held no graph."""
+    """Upgrade a policy that held no graph, and made one vector of a nested observation or a Box with four axes."""
     space = policy["spaces"]["observation"]
     config = policy["config"]
     if "parts" in space or (space["kind"] == "Box" and space["low"].ndim == 4):
@@ -223,7 +241,7 @@ def _policy_of_format_1(policy: Tree) -> Tree:
 
 
 def _training_of_format_1(training: Tree) -> Tree:
-    """It had only Adam, no hook, and observations of one part."""
+    """Upgrade a training state that had only Adam, no hook, and observations of one part."""
     envs = []
     for env in training["envs"]:
         if "observation" in env:
@@ -238,14 +256,14 @@ def _training_of_format_1(training: Tree) -> Tree:
 
 
 def _policy_of_format_2(policy: Tree) -> Tree:
-    """It had one agent, and only our own distributions."""
+    """Upgrade a policy that had one agent, and only our own distributions."""
     layouts = _layouts_of_format_2(policy["spaces"]["observation"], policy["config"])
     spaces = policy["spaces"] | {"agents": [], "global_state_size": 0, "layouts": layouts}
     return policy | {"config": _settings_of_format_2(policy["config"]), "spaces": spaces, "sampler": None}
 
 
 def _layouts_of_format_2(space: Tree, config: Tree, path: tuple[str, ...] = ()) -> dict[str, str]:
-    """It took the last axis for the channels if that was the shortest, and gave a user's block no colour stack."""
+    """Return each image's layout. The last axis held the channels if it was the shortest."""
     layouts: dict[str, str] = {}
     parts = space.get("parts", ())
     for key, part in zip(space.get("keys") or range(len(parts)), parts, strict=False):
@@ -263,7 +281,7 @@ def _layouts_of_format_2(space: Tree, config: Tree, path: tuple[str, ...] = ()) 
 
 
 def _training_of_format_2(training: Tree) -> Tree:
-    """It had one optimiser and one state of the user's, and set no attribute of an env."""
+    """Upgrade a training state that had one optimiser and one state of the user's."""
     optimizer = training["optimizer"]
     return training | {
         "optimizers": {"": optimizer | {"attributes": {"": optimizer.get("scalars", {})}}},
@@ -275,7 +293,7 @@ def _training_of_format_2(training: Tree) -> Tree:
 
 
 def _training_of_format_3(training: Tree) -> Tree:
-    """Each kind of env had a state of its own shape."""
+    """Give the state of every kind of env the same keys."""
     envs = []
     for env in training["envs"]:
         envs.append({"attributes": {}, "next_attributes": {}, "seeded_episode": env.get("episode")} | env)

@@ -13,13 +13,12 @@ from typing import Any, Literal
 from ppo_mx.config import Config
 from ppo_mx.config.experiment import CODE_KEYS, base_config
 from ppo_mx.config.metadata import setting_names
-from ppo_mx.config.syntax import digest_of
 from ppo_mx.errors import InputError
 
 UNKNOWN = "unknown"
 """A fact that the folder lacks. It never blocks a resume, and it is pooled only with itself."""
 DATA_IN_SETTING = "<data>"
-"""It stands for a path in a setting, since only the contents count."""
+"""The mark that takes the place of a path in a setting, since only the contents count."""
 
 Facts = dict[str, Any]
 Status = Literal["running", "stopped", "failed", "finished"]
@@ -29,7 +28,7 @@ Status = Literal["running", "stopped", "failed", "finished"]
 class RunRecord:
     """What a run is, and how far it has come."""
 
-    recipe: Facts
+    current_method: Facts
     """The method's settings as they stand now, with `code`, `constants`, `data`, `init_from` and `stopped_by`."""
     task: Facts
     """The env's name, its arguments, its protocol, and the `package` that defines it."""
@@ -49,15 +48,15 @@ class RunRecord:
 
     @cached_property
     def method(self) -> Facts:
-        """The recipe and its history. A run that changed on its way is like no run that stayed the same."""
+        """The method with its history, by which runs are pooled."""
         if isinstance(self.changes, str):
-            return self.recipe | {"changes": self.changes}
+            return self.current_method | {"changes": self.changes}
         changes = []
         for change in self.changes:
             # A run ends somewhere past its total_steps, and on a vector env each seed ends at another step.
             end = change["before"].get("total_steps", change["step"])
             changes.append(change | {"step": min(change["step"], end)})
-        return self.recipe | {"changes": changes}
+        return self.current_method | {"changes": changes}
 
     @property
     def started(self) -> str:
@@ -66,21 +65,17 @@ class RunRecord:
             return ""
         return str(self.starts[0].get("time", ""))
 
-    def latest(self) -> Facts:
-        """Return all the facts that a run must share with a command that goes on with it."""
-        facts = self.task | self.recipe | {"seed": self.seed}
+    def current_facts(self) -> Facts:
+        """Return the method, the task and the seed as they stand now. A command that goes on must have the same."""
+        facts = self.task | self.current_method | {"seed": self.seed}
         del facts["package"], facts["stopped_by"]
         return facts
 
-    def digest(self) -> str:
-        """Return a short name for the method and the task, whatever the seed."""
-        return digest_of(self.latest() | {"seed": None})
-
     def differences(self, new: "RunRecord") -> Facts:
         """Return the facts that `new` gives other values, with those values."""
-        own = self.latest()
+        own = self.current_facts()
         different = {}
-        for name, value in new.latest().items():
+        for name, value in new.current_facts().items():
             known = own.get(name, value)
             if UNKNOWN in (known, value) or known == value:
                 continue
@@ -92,8 +87,8 @@ class RunRecord:
     def with_facts(self, values: Mapping[str, Any]) -> "RunRecord":
         """Return a copy in which these facts have other values."""
         task = {name: values.get(name, value) for name, value in self.task.items()}
-        recipe = {name: values.get(name, value) for name, value in self.recipe.items()}
-        return dataclasses.replace(self, task=task, recipe=recipe, seed=values.get("seed", self.seed))
+        current_method = {name: values.get(name, value) for name, value in self.current_method.items()}
+        return dataclasses.replace(self, task=task, current_method=current_method, seed=values.get("seed", self.seed))
 
     def rewound(self, step: int) -> "RunRecord":
         """Return the record of the weights at `step`, without the changes that they were not yet trained under."""
@@ -113,7 +108,7 @@ class RunRecord:
         values = record.differences(new)
         changes = record.changes
         if values and not isinstance(changes, str):
-            before = {name: record.latest()[name] for name in values}
+            before = {name: record.current_facts()[name] for name in values}
             changes = [*changes, {"step": step, "values": values, "before": before}]
         package = _joined(record.task["package"], new.task["package"])
         record = record.with_facts(values | {"package": package, "stopped_by": None})
@@ -130,7 +125,7 @@ class RunRecord:
             "selection": self.is_selection,
             "library": self.library,
             "task": self.task,
-            "method": self.recipe,
+            "method": self.current_method,
             "changes": self.changes,
             "starts": self.starts,
         }
@@ -147,9 +142,9 @@ class RunRecord:
             raise InputError("its starts are not objects")
         if data["changes"] != UNKNOWN and not all(map(_is_change, data["changes"])):
             raise InputError("each of its changes needs a step, values and before")
-        blank = unknown_record(settings)
+        blank = record_from_settings(settings)
         return cls(
-            recipe=blank.recipe | data["method"],
+            current_method=blank.current_method | data["method"],
             task=blank.task | data["task"],
             library=data["library"],
             seed=data["seed"],
@@ -163,8 +158,8 @@ class RunRecord:
         )
 
 
-def unknown_record(settings: Mapping[str, Any], built_env: str | None = None) -> RunRecord:
-    """Return the record that a run's settings give alone, in which every other fact is unknown.
+def record_from_settings(settings: Mapping[str, Any], built_env: str | None = None) -> RunRecord:
+    """Return a record of the facts that a run's settings give. The others are unknown, for the caller to fill in.
 
     `settings` are as `with_defaults` gives them, and `built_env` names the env that was really made.
     """
@@ -181,19 +176,19 @@ def unknown_record(settings: Mapping[str, Any], built_env: str | None = None) ->
         task["env_factory"] = _without_module(task["env_factory"], modules)
     task["package"] = UNKNOWN
 
-    recipe = {}
+    current_method = {}
     for name, value in settings.items():
         if name in ("code", "constants", "changes", "package", "stopped_by"):  # a subclass's own
-            recipe[f"the setting {name}"] = value
+            current_method[f"the setting {name}"] = value
         elif name not in left_out:
-            recipe[name] = value
-    recipe |= {"code": UNKNOWN, "data": UNKNOWN, "stopped_by": None, "constants": {}}
+            current_method[name] = value
+    current_method |= {"code": UNKNOWN, "data": UNKNOWN, "stopped_by": None, "constants": {}}
     for module, constants in settings.get("module_values", {}).items():
         for name, text in constants.items():
-            recipe["constants"][f"{module}.{name}"] = text
-    if recipe["init_from"]:
-        recipe["init_from"] = UNKNOWN
-    return RunRecord(recipe, task, UNKNOWN, settings["seed"], UNKNOWN, "stopped", label=settings["label"])
+            current_method["constants"][f"{module}.{name}"] = text
+    if current_method["init_from"]:
+        current_method["init_from"] = UNKNOWN
+    return RunRecord(current_method, task, UNKNOWN, settings["seed"], UNKNOWN, "stopped", label=settings["label"])
 
 
 def env_name(settings: Mapping[str, Any], built: str | None) -> str:
@@ -211,10 +206,16 @@ def env_name(settings: Mapping[str, Any], built: str | None) -> str:
     return f"{built} ({config.env})"
 
 
+def differing_names(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Return the names that only one of two dicts has, or that have different values."""
+    return [name for name in {**old, **new} if old.get(name) != new.get(name)]
+
+
 def _is_change(change: Any) -> bool:
     if not isinstance(change, dict):
         return False
-    return [type(change.get(key)) for key in ("step", "values", "before")] == [int, dict, dict]
+    has_values = isinstance(change.get("values"), dict) and isinstance(change.get("before"), dict)
+    return has_values and isinstance(change.get("step"), int)
 
 
 def _without_module(reference: str, modules: Mapping[str, str]) -> str:

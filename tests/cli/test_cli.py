@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from helpers import ROOT, TINY_FLAGS, run_process, saved_steps, started
-from ppo_mx import extras
+from ppo_mx import errors
 from ppo_mx.cli.program import COMMANDS
 
 LONG_GRID = ("epochs", "horizon", "num-envs")
@@ -103,7 +103,7 @@ def test_wrong_input_is_refused_before_any_work(cli, tmp_path, monkeypatch, comm
     ],
 )
 def test_a_missing_extra_is_named(cli, tmp_path, monkeypatch, command, extra):
-    monkeypatch.setitem(extras.MODULES, extra, ["not_installed"])
+    monkeypatch.setitem(errors.EXTRAS, extra, ["not_installed"])
     outcome = cli(*command.split())
     assert outcome.status == 2
     assert f"pip install '.[{extra}]'" in outcome.err
@@ -112,7 +112,7 @@ def test_a_missing_extra_is_named(cli, tmp_path, monkeypatch, command, extra):
 
 def test_atari_trains_without_the_mpi_extra(cli, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
-    monkeypatch.setitem(extras.MODULES, "mpi", ["not_installed"])
+    monkeypatch.setitem(errors.EXTRAS, "mpi", ["not_installed"])
     assert "workers 1" in cli("train", "atari", *TINY_FLAGS, "--total-steps=32").err
 
 

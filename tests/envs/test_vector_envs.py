@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 import ppo_mx
 from frozen_presets.cartpole import config as cartpole
 from helpers import TINY_FLAGS, assert_same_run, collect, collecting, column, stop_at, tiny
-from ppo_mx import extras
+from ppo_mx import errors
 from ppo_mx.run_folder.folder import RunFolder
 from toy_envs import Counter, vector_of_timed
 
@@ -137,7 +137,7 @@ def test_what_cannot_work_is_refused_before_any_work(train, tmp_path, settings, 
 
 
 def test_a_missing_envpool_is_named(cli, monkeypatch):
-    monkeypatch.setitem(extras.MODULES, "envpool", ["not_installed"])
+    monkeypatch.setitem(errors.EXTRAS, "envpool", ["not_installed"])
     assert "pip install '.[envpool]'" in cli("train", "discrete", *TINY_FLAGS, "--vector-env=envpool").err
 
 

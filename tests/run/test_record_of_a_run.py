@@ -325,3 +325,23 @@ def test_a_shipped_agent_stays_as_it_is_wherever_it_lies():
     files = sorted(agent.rglob("*"))
     assert ppo_mx.evaluate(agent, episodes=1)["mean_return"] == 500
     assert sorted(agent.rglob("*")) == files
+
+
+def test_a_run_that_is_cut_short_is_not_pooled_with_whole_ones(train, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train(callbacks=[lambda iteration: iteration.step > 64 and fail(KeyboardInterrupt())[0](iteration)])
+    short = record(ppo_mx.resume(tmp_path / "run", total_steps=32))
+    assert (short.status, short.step, short.method["total_steps"]) == ("finished", 64, 32)
+    assert short.method["changes"] == [{"step": 64, "values": {"total_steps": 32}, "before": {"total_steps": 128}}]
+
+
+def test_what_only_the_main_block_imports_is_not_code():
+    write_env(top="if __name__ == '__main__':\n    import plots")
+    Path("plots.py").touch()
+    assert list(planned().method["code"]) == ["paid", "toy_envs"]
+
+
+def test_chained_names_and_sets_are_constants():
+    write_env(top="LOW = HIGH = 1\nLEVELS = {'a'}")
+    Path("idea.py").write_text(f"{MODULE}paid.HIGH = 2\npaid.LEVELS = set('dcba')")
+    assert planned().method["constants"] == {"paid.HIGH": "2", "paid.LEVELS": "{'a', 'b', 'c', 'd'}"}

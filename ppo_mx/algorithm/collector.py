@@ -1,4 +1,8 @@
-"""Acting in the envs to fill a rollout."""
+"""Acting in the envs to fill a rollout.
+
+A discrete action is sampled from the softmax of the network's logits. A continuous one is by default the mean plus
+Gaussian noise. The rollout keeps the network's outputs, from which `PPO.make_batch` computes the log-probabilities.
+"""
 
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -41,7 +45,6 @@ class Collector:
         self._runtime = runtime
         self._is_stopping = is_stopping
         self._actors = Actors(agent, envs)
-        self.inputs = self._actors.inputs
         self.running_returns = np.zeros(row_count(self.inputs))
         """Each row's discounted return so far, for the reward scale."""
         self.episodes: list[Episode] = []
@@ -58,6 +61,11 @@ class Collector:
             self._quotas = [len(quotas[index]) for index in envs.indices]
             self._horizon = max(self._quotas) * self._config.max_path_length
 
+    @property
+    def inputs(self) -> Arrays:
+        """What each row acts on next: observations, and any masks and states. `Actors.step` overwrites them."""
+        return self._actors.inputs
+
     def start(self) -> None:
         self._actors.see(self.envs.reset())
 
@@ -72,16 +80,17 @@ class Collector:
         try:
             self._actors.check(self.inputs)
             for time in range(self._horizon):
-                store(rollout, time, self.inputs)
+                store(rollout, time, self._actors.inputs)
                 choice = self._act(time, rng, epsilon)
-                env_actions = choice.pop("squashed")[rows]
+                squashed = choice.pop("squashed")[rows]
                 next_states = None
                 if self._agent.has_memory:
                     next_states = choice.pop(STATES)[rows]
                 store(rollout, time, choice)
                 length += 1
 
-                steps = self._actors.step(env_actions, next_states, active, rows)
+                # This also puts the next observations into `self._actors.inputs`.
+                steps = self._actors.step(squashed, next_states, active, rows)
                 store_results(rollout, time, rows, steps)
                 for result in steps.episodes:
                     env = self.envs.indices[result.env]
@@ -99,7 +108,14 @@ class Collector:
         return rollout
 
     def _act(self, time: int, rng: np.random.Generator, epsilon: float) -> Arrays:
-        """Choose an action for every row."""
+        """Choose an action for every row, and return these arrays by name.
+
+        outputs   the network's logits, or the parameters of its continuous distribution
+        actions   what was sampled from them, as the loss reads it
+        squashed  the same actions for the env: continuous ones have been through the distribution's `squash`
+        values    the value estimates, if they come cheaply with the outputs
+        states    with memory, its state after this step
+        """
         if self._is_stopping():
             raise KeyboardInterrupt
         noise_interval = self._agent.distribution.noise_interval
@@ -107,7 +123,7 @@ class Collector:
             self._noise_seed = int(rng.integers(2**63))
         greedy = self._config.epsilon_rule == "greedy"
         began = perf_counter()
-        choice = self._agent.act(self.inputs, rng, epsilon, greedy, self._noise_seed, self._runtime)
+        choice = self._agent.act(self._actors.inputs, rng, epsilon, greedy, self._noise_seed, self._runtime)
         self.inference_seconds += perf_counter() - began
         return choice
 
@@ -180,9 +196,12 @@ class Actors:
     def _error(self, row: int, description: str) -> EnvError:
         return EnvError(f"Env {self.envs.indices[row // self._rows_per_env]} gave {description}")
 
-    def step(self, samples: np.ndarray, states: np.ndarray | None, active: Sequence[int], rows: Any) -> Steps:
-        """Step the `active` envs. `samples` and the memory's next `states` are those of their `rows`."""
-        steps = self.envs.step(samples, active)
+    def step(self, squashed: np.ndarray, states: np.ndarray | None, active: Sequence[int], rows: Any) -> Steps:
+        """Step the `active` envs, and overwrite their `inputs` with what follows.
+
+        The `squashed` actions and the memory's next `states` are those of their `rows`.
+        """
+        steps = self.envs.step(squashed, active)
         if not all_finite(steps.rewards):
             index = np.isfinite(steps.rewards).argmin()
             raise self._error(self._rows[rows][index], "a NaN or infinite reward")

@@ -3,7 +3,7 @@
 The first two run once, on the leader, and see all envs however many workers collected them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -15,8 +15,8 @@ from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.learner import Learner
 from ppo_mx.algorithm.loss_data import OUR_FIELDS
 from ppo_mx.algorithm.metrics import checked_metrics
-from ppo_mx.algorithm.rollout import TARGETS, Rollout, changed_fields, editable_view, with_fields
-from ppo_mx.arrays import Arrays, Batch, frozen, take
+from ppo_mx.algorithm.rollout import TARGETS, Rollout, add_derived_fields, shallow_copy, with_fields
+from ppo_mx.arrays import Arrays, Batch, frozen, take, whole_names
 from ppo_mx.config import references
 from ppo_mx.errors import InputError, RunError
 from ppo_mx.parallel.ranks import Ranks
@@ -51,8 +51,8 @@ class Hooks:
 
     def _call_rollout_hook(self, shards: list[Rollout]) -> list[tuple[Arrays, dict[str, float]]]:
         scale = self._agent.reward_scale  # A hook works in the env's units.
-        view = editable_view(shards, self._reserved)
-        view |= frozen({"values": view.values * scale, "next_values": view.next_values * scale})
+        view = _editable_view(shards, self._reserved)
+        view = shallow_copy(view, frozen({"values": view.values * scale, "next_values": view.next_values * scale}))
         offered = self._offered_arguments(self._learner.state, seeds.Stream.ROLLOUT_HOOK, scale)
         returned = references.call_by_name(self._config.rollout_hook, offered, view)
         metrics = checked_metrics(returned, self._config, "A rollout hook changes the rollout in place, and")
@@ -66,7 +66,7 @@ class Hooks:
         return self._run_on_leader(partial(self._call_advantage_function, state), rollout)
 
     def _call_advantage_function(self, state: dict[str, Any], shards: list[Rollout]) -> list[Arrays]:
-        view = editable_view(shards, self._reserved - set(TARGETS))
+        view = _editable_view(shards, self._reserved - set(TARGETS))
         offered = self._offered_arguments(state, seeds.Stream.ADVANTAGES)
         targets = references.call_by_name(self._config.advantage_function, offered, view)
         if not isinstance(targets, Mapping) or not all(name in targets for name in TARGETS):
@@ -126,9 +126,49 @@ class Hooks:
         return result
 
 
+def _editable_view(shards: Sequence[Rollout], reserved: Collection[str]) -> Rollout:
+    """Join the ranks' rollouts side by side. Only the rewards and the added fields of the result can be changed."""
+    first = shards[0]
+    view = shallow_copy(first, {})
+    for name, table in first._arrays.items():
+        if isinstance(table, np.ndarray) and table.ndim:
+            view._arrays[name] = _side_by_side([shard._arrays[name] for shard in shards])
+            view._arrays[name].flags.writeable = name in first._added
+    view._arrays["rewards"] = view.rewards.copy()
+
+    view._infos = {}
+    for key in first._infos:
+        view._infos[key] = _side_by_side([shard._infos[key] for shard in shards])
+    view._successors = {}
+    first_row = 0
+    for shard in shards:
+        for (time, row), successor in shard._successors.items():
+            view._successors[time, first_row + row] = successor
+        first_row += shard.valid.shape[1]
+    add_derived_fields(view)
+
+    own_names = set(view) - set(whole_names(first._added))
+    view._reserved = {*reserved, *own_names} - {"rewards", "next_observations"}
+    view._changed = ["rewards"]
+    return view
+
+
+def _side_by_side(tables: list[np.ndarray]) -> np.ndarray:
+    """Join tables along their rows. Rollouts of whole episodes differ in length, so the shorter are padded."""
+    if len(tables) == 1:
+        return tables[0].view()
+    longest = max(len(table) for table in tables)
+    padded = []
+    for table in tables:
+        padding = np.zeros((table.ndim, 2), int)
+        padding[0, 1] = longest - len(table)
+        padded.append(np.pad(table, padding))
+    return np.hstack(padded)
+
+
 def _split_changes(view: Rollout, shards: list[Rollout], owner: str) -> list[Arrays]:
     """Check the fields that a user's function has set, and return each rank's rows of them."""
-    fields = changed_fields(view)
+    fields = {name: view._arrays[name] for name in view._changed}
     floats = {name: array for name, array in fields.items() if array.dtype.kind == "f"}
     for name, array in take(floats, view.valid).items():
         if not np.isfinite(array).all():

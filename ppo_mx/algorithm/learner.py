@@ -1,4 +1,7 @@
-"""The update: epochs of minibatches, with a gradient and an optimiser step for each."""
+"""The update: epochs of minibatches, with a gradient and an optimiser step for each.
+
+The loop is `Learner._run_epochs`. `ppo_update` reaches it through `Learner.fit`, as a user's update function does.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,7 +12,8 @@ import numpy as np
 
 from ppo_mx import seeds, trees
 from ppo_mx.algorithm.loss import ppo_loss
-from ppo_mx.algorithm.minibatches import minibatches, prepare_samples, rows_in, standardize
+from ppo_mx.algorithm.minibatches import minibatch_count, minibatches, rows_in, standardize
+from ppo_mx.algorithm.samples import prepare_samples
 from ppo_mx.arrays import Arrays, Batch, Prediction
 from ppo_mx.config import references, setting_types
 from ppo_mx.config.schedules import scheduled_values
@@ -29,7 +33,9 @@ FIT_OPTIONS = {
     "learning_rate": setting_types.NonNegative,
     "optimizer": setting_types.Optimizer,
 }
-STOPPING = "stopping:"
+# Two numbers that are summed over the ranks along with a loss's terms. The colon keeps them apart from any term.
+SQUARED_NORM = "squared_norm:"
+STOP_REQUESTS = "stop_requests:"  # How many ranks were told to stop, as by Ctrl-C. All then stop at the same minibatch.
 Metrics = dict[str, float]
 
 
@@ -148,72 +154,98 @@ class Learner:
     def _fit(
         self, loss: Callable[..., Any], samples: Any, options: Mapping[str, Any], names: list[str] | None
     ) -> Metrics:
+        """Prepare the samples, the optimiser and the compiled loss, and run the epochs."""
         config = self.config
         ranks = self._ranks
         epochs = options.get("epochs", config.epochs)
         learning_rate = options.get("learning_rate", self._scheduled["learning_rate"])
-        size = options.get("minibatch_size", config.minibatch_size)
-        count = config.num_minibatches
-        if "minibatch_size" in options:
-            count = None
 
         with ranks.sync_errors():
             arrays, sequences = prepare_samples(self._agent, samples)
+            # This is how a loss finds `data.clip_range` and the other scheduled settings.
             arrays = {name: np.array(value) for name, value in self._scheduled.items()} | arrays
             optimizer = self._optimizer_for(options.get("optimizer"), names)
-            gradient = self._compile(loss, arrays, sequences, optimizer)
-        if not ranks.sum(len(sequences)):
+            forward_backward = self._compile(loss, arrays, sequences, optimizer)
+        sequence_count = int(ranks.sum(len(sequences)))
+        if not sequence_count:
             raise ranks.shared(InputError("learner.fit was given no samples."))
 
-        advantages = arrays.get("advantages")
-        by_minibatch = config.standardize_advantages == "minibatch" and epochs > 0
-        if advantages is not None and config.standardize_advantages != "none" and not by_minibatch:
-            arrays["advantages"] = standardize(advantages, ranks)
+        rows = rows_in(sequences)
+        count = minibatch_count(config, sequence_count, sequences.shape[1], options.get("minibatch_size"))
+        raw_advantages = self._standardize_or_defer(arrays, rows, epochs, count)
         arrays = _in_float32(arrays)
         if epochs == 0:
-            rows = rows_in(sequences)
-            return ranks.sum_by_name(gradient(arrays, rows, 1 / float(ranks.sum(len(rows)))))
+            return ranks.sum_by_name(forward_backward(arrays, rows, 1 / float(ranks.sum(len(rows)))))
+        batches = minibatches(sequences, epochs, count, self._shuffling_rng, ranks)
+        return self._run_epochs(loss, forward_backward, optimizer, learning_rate, arrays, raw_advantages, batches)
 
+    def _run_epochs(
+        self,
+        loss: Callable[..., Any],
+        forward_backward: "Gradient",
+        optimizer: "ShardedOptimizer",
+        learning_rate: float,
+        arrays: Arrays,
+        raw_advantages: np.ndarray | None,
+        batches: Iterable[tuple[np.ndarray, int]],
+    ) -> Metrics:
+        """Take an optimiser step for each minibatch of each epoch, until any `target_kl` is passed."""
+        target_kl = self.config.target_kl
         history = []
         steps = 0
-        last_rows = None
-        for rows, total in minibatches(sequences, epochs, size, count, self._shuffling_rng, ranks):
-            if advantages is not None and by_minibatch and rows is not last_rows:
-                arrays["advantages"][rows] = standardize(advantages[rows], ranks)
-                last_rows = rows
-            terms = gradient(arrays, rows, 1 / total)
+        for rows, size in batches:
+            if raw_advantages is not None:
+                arrays["advantages"][rows] = standardize(raw_advantages[rows], self._ranks)
+            terms = forward_backward(arrays, rows, 1 / size)  # It leaves the gradient in `optimizer.gradients`.
             metrics = self._sum_over_ranks(terms, optimizer)
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
                 name = references.display_name(loss)
                 raise Diverged(f"The loss {name} or its gradient became NaN or infinite. Try a lower learning_rate.")
             history.append(metrics)
-            if config.target_kl is not None and metrics.get("approx_kl", 0) > config.target_kl:
+            if target_kl is not None and metrics.get("approx_kl", 0) > target_kl:
                 break
-            optimizer.step(learning_rate, metrics["grad_norm"])
+            optimizer.step(learning_rate, metrics["grad_norm"])  # It first clips the gradient to `max_grad_norm`.
             steps += 1
 
         if not self._agent.model.is_finite():
             raise Diverged("The weights became NaN or infinite. Try a lower learning_rate.")
         return self._log_fit(loss, history, steps)
 
+    def _standardize_or_defer(self, arrays: Arrays, rows: np.ndarray, epochs: int, count: int) -> np.ndarray | None:
+        """Standardise the advantages in `arrays` if once is enough. If each minibatch must, return the raw ones."""
+        advantages = arrays.get("advantages")
+        if advantages is None or self.config.standardize_advantages == "none":
+            return None
+        if self.config.standardize_advantages != "minibatch" or epochs == 0:
+            arrays["advantages"] = standardize(advantages, self._ranks)
+            return None
+        if count == 1:  # Every epoch has the same minibatch.
+            arrays["advantages"] = advantages.astype(np.float32)
+            arrays["advantages"][rows] = standardize(advantages[rows], self._ranks)
+            return None
+        return advantages
+
     def _compile(
         self, loss: Callable[..., Any], arrays: Arrays, sequences: np.ndarray, optimizer: "ShardedOptimizer"
     ) -> "Gradient":
-        """Return the function that computes the loss's terms and gradient on some rows."""
-        gradient, is_random = self._compiler.compile(loss, arrays, rows_in(sequences), optimizer)
+        """Return `forward_backward(arrays, rows, weight)`, which sums the loss over some rows, times the weight.
+
+        It returns the terms, and writes the gradient of the term "loss" to `optimizer.gradients`.
+        """
+        forward_backward, is_random = self._compiler.compile(loss, arrays, rows_in(sequences), optimizer)
         if is_random or self._agent.may_draw_random_numbers or optimizer.is_users:
             self._seed_mxnet()
-        return gradient
+        return forward_backward
 
     def _sum_over_ranks(self, terms: Metrics, optimizer: "ShardedOptimizer") -> Metrics:
         """Sum the ranks' gradients and terms. Return the terms and the gradient's norm."""
         # On a small network each exchange costs a good part of a gradient, so these travel with the terms.
-        terms["grad_norm"] = optimizer.reduce_gradient()
-        terms[STOPPING] = self._is_stopping()
+        terms[SQUARED_NORM] = optimizer.reduce_gradient()
+        terms[STOP_REQUESTS] = self._is_stopping()
         metrics = self._ranks.sum_by_name(terms)
-        if metrics.pop(STOPPING):
+        if metrics.pop(STOP_REQUESTS):
             raise self._ranks.shared(KeyboardInterrupt())
-        metrics["grad_norm"] = math.sqrt(metrics["grad_norm"])
+        metrics["grad_norm"] = math.sqrt(metrics.pop(SQUARED_NORM))
         return metrics
 
     def _log_fit(self, loss: Callable[..., Any], history: list[Metrics], steps: int) -> Metrics:

@@ -17,6 +17,11 @@ def ppo_loss(F: Any, data: LossData, config: Config) -> dict[str, Tensor]:
 
     The mean of "loss" is minimised, and each term's mean is logged.
 
+    `data.log_probs` and `data.entropy` are those of the action distribution that the network gives now, and
+    `data.old_log_probs` of the one that it gave while acting. `data.clip_range` and the two `_weight` fields are the
+    settings of those names, as their schedules stand. CleanRL halves the squared value error and this does not, so
+    its `vf_coef` of 0.5 is a `value_weight` of 0.25.
+
     Args:
         F: MXNet's `sym` on the fast path, and its `nd` with `eager`.
         data: The samples, and the network's outputs for them.
@@ -53,9 +58,15 @@ def log_ratio(F: Any, log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
 
 
 def clipped_surrogate_loss(F: Any, log_ratios: Tensor, advantages: Tensor, clip_range: Tensor) -> Tensor:
-    """Return -min(r A, clip(r, 1 - c, 1 + c) A) (Schulman et al. 2017, arXiv:1707.06347).
+    """Return PPO's clipped policy loss (Schulman et al. 2017, arXiv:1707.06347). It is usually written:
 
-    That equals -min(r A, A + c |A|), which takes half as many operators.
+        ratio = exp(log_ratios)
+        loss = -min(ratio * advantages, clip(ratio, 1 - clip_range, 1 + clip_range) * advantages)
+
+    The clipped term is the smaller only where the ratio has moved too far in the direction that the advantage
+    favours. There it is `advantages + clip_range * abs(advantages)`. So this is the same, in half as many operators:
+
+        loss = max(ratio * -advantages, -advantages - clip_range * abs(advantages))
     """
     costs = -advantages
     return F.maximum(F.elemwise_mul(F.exp(log_ratios), costs), costs - clip_range * F.abs(costs))

@@ -11,7 +11,8 @@ from ppo_mx.algorithm.architecture import is_tensor
 from ppo_mx.algorithm.checks import check_gradients, check_terms
 from ppo_mx.algorithm.loss import approximate_kl, log_ratio, ppo_loss
 from ppo_mx.algorithm.metrics import check_metric_name
-from ppo_mx.algorithm.minibatches import COMPUTED, sequence_length
+from ppo_mx.algorithm.minibatches import sequence_length
+from ppo_mx.algorithm.samples import COMPUTED
 from ppo_mx.arrays import (
     GLOBAL_STATE,
     MASKS,

@@ -4,7 +4,7 @@ collector.py    act, and step the envs
 rollout.py      store the steps, and make values, advantages and the batch
 minibatches.py  shuffle the batch and divide it
 loss.py         the loss
-learner.py      the epochs: a gradient and an optimiser step for each minibatch
+learner.py      the epochs, in `Learner._run_epochs`: a gradient and an optimiser step for each minibatch
 """
 
 from collections.abc import Callable
@@ -72,6 +72,7 @@ class PPO:
         rng = seeds.generator(self.config.seed, seeds.Stream.TRAINING, first_step, self.ranks.index)
         self.learner.begin_iteration(first_step, rng)
 
+        # The agent's statistics are the means and variances that normalise observations.
         self.agent.begin_statistics(self.collector.inputs, self.ranks)
         with self.ranks.sync_errors():
             rollout = self.collector.collect(rng, self.learner.scheduled["epsilon"], first_step)
@@ -91,7 +92,7 @@ class PPO:
         return self.episode_log.metrics() | metrics | timings, episodes
 
     def _learn(self, rollout: Rollout) -> dict[str, Any]:
-        """Make the advantages, update the network, and refit the statistics. Return the metrics."""
+        """Make the advantages, update the network, and then the observation normalisation. Return the metrics."""
         rollout = with_values(rollout, self.agent.values)
         rollout, hook_metrics = self._hooks.run_rollout_hook(rollout)
         self.agent.update_reward_scale(
@@ -112,7 +113,7 @@ class PPO:
                 update_metrics = self._hooks.run_update_function(batch)
             self._auxiliary.run_if_due(self.learner)
 
-        # Only now, so that the update saw the observations as the policy had.
+        # Observation normalisation (and any fitted baseline) moves only now, so the update saw what the policy saw.
         self.agent.update_statistics(flat_inputs(rollout), flat(rollout, rollout.times), value_targets, self.ranks)
 
         metrics = self.learner.end_iteration(update_metrics, explained)
@@ -134,6 +135,7 @@ class PPO:
         if self.agent.has_memory:
             rollout = with_fields(rollout, sequence_fields(rollout.times, sequence_length(self.config), self.step))
         batch = to_batch(rollout)
+        # Acting stores the network's outputs and no log-probabilities. These are computed from `batch.old_outputs`.
         batch.old_log_probs = self._old_log_probs(batch, self.learner.scheduled["epsilon"])
         return batch
 

@@ -3,6 +3,7 @@
 These are functions and not methods, since any name on a `Rollout` may be a field of the user's.
 """
 
+import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -20,7 +21,6 @@ from ppo_mx.arrays import (
     row_count,
     take,
     ungrouped,
-    whole_names,
 )
 from ppo_mx.config import Config
 from ppo_mx.envs.interface import Steps
@@ -135,8 +135,7 @@ def finish(rollout: Rollout, length: int, next_inputs: Arrays, times: np.ndarray
     tables = take(rollout._arrays, slice(length))
     valid = tables["valid"]
 
-    steps_taken = times + np.cumsum(valid, axis=0)
-    times_after = steps_taken - np.maximum.accumulate(steps_taken * tables["ended"], axis=0)
+    times_after = _episode_times_after(times, valid, tables["ended"])
     tables["times"] = np.vstack([times, times_after[:-1]])
     tables["rewards"] = tables["rewards"] * valid
     tables["ended"] = (tables["ended"] | tables["terminated"]) & valid
@@ -148,16 +147,31 @@ def finish(rollout: Rollout, length: int, next_inputs: Arrays, times: np.ndarray
 
     rollout._arrays = tables
     rollout._infos = take(rollout._infos, slice(length))
-    _add_derived_fields(rollout)
+    add_derived_fields(rollout)
     return times_after[-1]
+
+
+def _episode_times_after(first_times: np.ndarray, valid: np.ndarray, ended: np.ndarray) -> np.ndarray:
+    """Return how many steps into its episode each row is after each step, as (T, N). For a row that begins at 3:
+
+    ended        0  1  0  0  1  0
+    steps_taken  4  5  6  7  8  9
+    at_last_end  0  5  5  5  8  8
+    result       4  0  1  2  0  1
+    """
+    steps_taken = first_times + np.cumsum(valid, axis=0)
+    at_ends = np.where(ended, steps_taken, 0)
+    at_last_end = np.maximum.accumulate(at_ends, axis=0)  # The count only grows, so the largest is the latest.
+    return steps_taken - at_last_end
 
 
 def with_values(
     rollout: Rollout, estimate: Callable[[Arrays, np.ndarray], np.ndarray], refresh: bool = False
 ) -> Rollout:
-    """Return the rollout with the values of each step and of its true successor.
+    """Return a shallow copy with the values of each step and of its true successor.
 
-    `estimate` maps inputs and times to values. Any values that acting gave are kept, unless `refresh` is set.
+    `estimate` maps inputs and times to values. If `Collector._act` gave `values`, the rollout has stored them with
+    the actions, and they are kept unless `refresh` is set.
     """
     if "values" in rollout._arrays and not refresh:
         values = rollout.values.astype(np.float64)
@@ -166,6 +180,8 @@ def with_values(
         values[rollout.valid] = estimate(flat_inputs(rollout), flat(rollout, rollout.times))
 
     terminated = rollout.terminated
+    # The roll wraps the first time round to the last. No valid step keeps that: there, as at an episode's end, the
+    # lines below put the value of the stored successor, or 0.
     next_values = np.roll(values, -1, axis=0)
     places = sorted(place for place in rollout._successors if not terminated[place])
     if places:
@@ -175,7 +191,7 @@ def with_values(
         times, rows = np.transpose(places)
         next_values[times, rows] = estimate(inputs, rollout.times[times, rows] + 1)
     next_values[terminated] = 0
-    return rollout | {"values": values, "next_values": next_values}
+    return shallow_copy(rollout, {"values": values, "next_values": next_values})
 
 
 def gae_targets(rollout: Rollout, config: Config) -> dict[str, np.ndarray]:
@@ -185,9 +201,18 @@ def gae_targets(rollout: Rollout, config: Config) -> dict[str, np.ndarray]:
         rollout: Its rewards and values are in the learner's units, and so are the results.
         config: It reads `gamma`, `gae_lambda`, `value_lambda` and `value_target`.
     """
-    estimate = partial(
-        gae, rollout.rewards, rollout.values, rollout.next_values, rollout.terminated, rollout.ended, config.gamma
-    )
+
+    def estimate(gae_lambda: float) -> np.ndarray:
+        return gae(
+            rollout.rewards,
+            rollout.values,
+            rollout.next_values,
+            rollout.terminated,
+            rollout.ended,
+            config.gamma,
+            gae_lambda,
+        )
+
     advantages = estimate(config.gae_lambda)
     if config.value_target == "returns":
         value_errors = estimate(1.0)
@@ -221,16 +246,24 @@ def gae(
     shapes = {array.shape for array in (rewards, values, next_values, terminated, ended)}
     if len(shapes) != 1 or rewards.ndim != 2:
         raise InputError(f"gae takes arrays of one shape (T, N), but these have {shapes}.")
-    advantages = rewards.astype(np.float64) + gamma * np.where(terminated, 0.0, next_values) - values
+    deltas = rewards.astype(np.float64) + gamma * np.where(terminated, 0.0, next_values) - values
     carried = np.where(ended, 0.0, gamma * gae_lambda)
+    advantages = deltas.copy()  # At the last time, the advantage is the TD error alone.
     for time in reversed(range(len(rewards) - 1)):
-        advantages[time] += carried[time] * advantages[time + 1]
+        advantages[time] = deltas[time] + carried[time] * advantages[time + 1]
     return advantages
 
 
+def shallow_copy(rollout: Rollout, replacements: Arrays) -> Rollout:
+    """Return a new rollout that has these arrays, and shares all others with the old one."""
+    copied = copy.copy(rollout)
+    copied._arrays = {**rollout._arrays, **replacements}
+    return copied
+
+
 def with_fields(rollout: Rollout, fields: Arrays) -> Rollout:
-    """Return the rollout with new or changed fields, which will go into the batch."""
-    changed = rollout | fields
+    """Return a shallow copy with new or changed fields, which will go into the batch."""
+    changed = shallow_copy(rollout, fields)
     changed._added = list(dict.fromkeys([*rollout._added, *fields]))
     return changed
 
@@ -262,52 +295,7 @@ def flat_inputs(rollout: Rollout) -> Arrays:
     return {name: flat(rollout, rollout._arrays[name]) for name in rollout._input_names}
 
 
-# The rest serves a user's rollout hook and advantage function.
-
-
-def editable_view(shards: Sequence[Rollout], reserved: Collection[str]) -> Rollout:
-    """Join the ranks' rollouts side by side. Only the rewards and the added fields of the result can be changed."""
-    first = shards[0]
-    view = first | {}
-    for name, table in first._arrays.items():
-        if isinstance(table, np.ndarray) and table.ndim:
-            view._arrays[name] = _side_by_side([shard._arrays[name] for shard in shards])
-            view._arrays[name].flags.writeable = name in first._added
-    view._arrays["rewards"] = view.rewards.copy()
-
-    view._infos = {}
-    for key in first._infos:
-        view._infos[key] = _side_by_side([shard._infos[key] for shard in shards])
-    view._successors = {}
-    first_row = 0
-    for shard in shards:
-        for (time, row), successor in shard._successors.items():
-            view._successors[time, first_row + row] = successor
-        first_row += shard.valid.shape[1]
-    _add_derived_fields(view)
-
-    own_names = set(view) - set(whole_names(first._added))
-    view._reserved = {*reserved, *own_names} - {"rewards", "next_observations"}
-    view._changed = ["rewards"]
-    return view
-
-
-def changed_fields(view: Rollout) -> Arrays:
-    """Return the rewards of an `editable_view`, and the fields that have been set on it."""
-    return {name: view._arrays[name] for name in view._changed}
-
-
-def _side_by_side(tables: list[np.ndarray]) -> np.ndarray:
-    """Join tables along their rows. Rollouts of whole episodes differ in length, so the shorter are padded."""
-    if len(tables) == 1:
-        return tables[0].view()
-    longest = max(len(table) for table in tables)
-    padded = []
-    for table in tables:
-        padding = np.zeros((table.ndim, 2), int)
-        padding[0, 1] = longest - len(table)
-        padded.append(np.pad(table, padding))
-    return np.hstack(padded)
+# The rest makes and checks fields that only a user's functions touch.
 
 
 def _checked_field(name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -334,7 +322,7 @@ def _followed_inputs(rollout: Rollout) -> list[str]:
     return [name for name in rollout._input_names if name != MASKS]
 
 
-def _add_derived_fields(rollout: Rollout) -> None:
+def add_derived_fields(rollout: Rollout) -> None:
     """Add `info`, and `next_observations` and its like, which are made only if they are read."""
     tables = rollout._arrays
     tables["info"] = {key: _info_table(key, table, tables["valid"]) for key, table in rollout._infos.items()}
@@ -345,7 +333,7 @@ def _add_derived_fields(rollout: Rollout) -> None:
 
 def _following(name: str, table: np.ndarray, successors: Mapping[Place, Arrays]) -> np.ndarray:
     """Return an input as it was after each step, and before any reset."""
-    following = np.roll(table, -1, axis=0)
+    following = np.roll(table, -1, axis=0)  # What wraps round is replaced: each valid last step has a successor.
     for place, successor in successors.items():
         following[place] = successor[name]
     return following

@@ -309,7 +309,7 @@ class EnvRunner:
     def _why_no_replay(self, state: dict[str, Any]) -> str | None:
         if not self._adapter.can_replay:
             return "a vector env cannot be replayed"
-        if "actions" not in state:
+        if "actions" not in state:  # `state` leaves them out for a vector env, and a resume may switch to plain envs.
             return "the checkpoint does not hold the envs' actions"
         if state["actions"] is None:
             return f"an episode of over {MAX_REPLAY_STEPS:,} steps is too long to replay"

@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import helpers
 from helpers import FRAMES, VECTORS, flatten, learner, new_agent, random_batch, tiny
-from ppo_mx.algorithm.minibatches import minibatches
+from ppo_mx.algorithm.minibatches import minibatch_count, minibatches
 
 NARROW_BOX = spaces.Box(-0.1, 0.1, (2,), np.float32)
 ONE_STEP = {"epochs": 1, "num_minibatches": 1}
@@ -77,16 +77,8 @@ def test_a_duplicated_batch_gives_the_same_update():
 )
 def test_every_sample_is_used_once_an_epoch(samples, settings, sizes):
     agent = new_agent(tiny(epochs=1, **settings))
-    parts = [
-        rows
-        for rows, _ in minibatches(
-            np.arange(samples)[:, None],
-            1,
-            agent.config.minibatch_size,
-            agent.config.num_minibatches,
-            np.random.default_rng(0),
-        )
-    ]
+    count = minibatch_count(agent.config, samples, length=1)
+    parts = [rows for rows, _ in minibatches(np.arange(samples)[:, None], 1, count, np.random.default_rng(0))]
     assert [len(indices) for indices in parts] == sizes
     assert sorted(np.concatenate(parts)) == list(range(samples))
     update(agent, random_batch(agent, samples) | {"advantages": np.ones(samples)})

@@ -56,7 +56,7 @@ assert_allclose(after_two_minibatches(ranks, own), after_two_minibatches(ALONE, 
 
 # Unequal shares never make a minibatch too large.
 rows = np.arange(5 if ranks.is_leader else 7)[:, None]
-assert [size for _, size in minibatches(rows, 1, 4, None, np.random.default_rng(0), ranks)] == [4] * 3
+assert [size for _, size in minibatches(rows, 1, 3, np.random.default_rng(0), ranks)] == [4] * 3
 
 # A state that two ranks saved goes on in one process.
 for optimizer in ("soap", "mxnet.optimizer:Adam"):

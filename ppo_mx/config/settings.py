@@ -286,6 +286,8 @@ class Config:
     """How many of the latest checkpoints to keep, besides the best one."""
     tensorboard: bool = setting(False, role="logging", aliases=["tensorboard_log"])
     """Write TensorBoard event files beside the CSVs."""
+    track: Literal["none", "wandb"] = setting("none", role="logging")
+    """Also log the settings, the metrics and the final score to Weights & Biases."""
     watch: bool = setting(False, role="logging")
     """Show the first env in a window. Training slows to the env's own speed."""
 

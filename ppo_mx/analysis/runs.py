@@ -17,7 +17,7 @@ from ppo_mx.config.syntax import digest_of
 from ppo_mx.errors import InputError
 from ppo_mx.run_folder.checkpoints import POLICY, stated_checksum
 from ppo_mx.run_folder.files import Table
-from ppo_mx.run_folder.folder import RunFolder
+from ppo_mx.run_folder.folder import RunFolder, expand_path
 from ppo_mx.run_folder.record import DATA_IN_SETTING, RunRecord, env_name
 
 LAST = "evaluation of the last weights"
@@ -69,7 +69,7 @@ def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
     """Return the runs in the given folders, at any depth. Files that a shell pattern caught are skipped."""
     found = []
     for given in paths:
-        path = given.expanduser().resolve()
+        path = expand_path(given).resolve()
         if not path.is_file():
             # A folder with no run stays in the list, so that reading it says what is wrong with it.
             found += _find_runs_below(path, parents=()) or [path]

@@ -16,7 +16,7 @@ from typing import Any
 from ppo_mx.config import Config, references, syntax
 from ppo_mx.config.experiment import Experiment, saved_code, with_defaults
 from ppo_mx.config.user_code import UserCode
-from ppo_mx.errors import InputError, say
+from ppo_mx.errors import InputError, say, suggest
 from ppo_mx.run_folder import migrations
 from ppo_mx.run_folder.checkpoints import (
     POLICY,
@@ -38,13 +38,15 @@ MODULES = "modules"
 LOCK = ".lock"
 SCORE = "score.json"
 SCORES = "scores"
+PRETRAINED = "pretrained:"
+SHIPPED_AGENTS = Path(__file__).parents[2] / "experiments" / "pretrained"  # in a checkout and in a wheel alike
 
 
 class RunFolder:
-    """Reads and writes the files of one run."""
+    """Reads and writes the files of one run. The path `pretrained:NAME` stands for a shipped agent."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser()
+        self.path = expand_path(path)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.metrics = Table(self.path / "metrics.csv", ["step"])
         self.episodes = Table(self.path / "episodes.csv", ["step", "return", "length"])
@@ -64,6 +66,14 @@ class RunFolder:
         """Whether it has been cut down, as the shipped agents are, so that it cannot be resumed."""
         steps = self.checkpoints.steps()
         return bool(steps) and not any((self.checkpoints.path(step) / TRAINING).exists() for step in steps)
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether a process is training here."""
+        if not (self.path / LOCK).exists():
+            return False
+        with locked(self.path / LOCK, wait=False) as held:
+            return held is None
 
     @property
     def resume_command(self) -> str:
@@ -268,6 +278,22 @@ class RunFolder:
         if not isinstance(score["origin"], dict) or not isinstance(score["changed_settings"], dict):
             raise InputError(f"{path} is not as `ppo-mx evaluate --json` wrote it. Evaluate the run again.")
         return score
+
+
+def shipped_agents() -> list[str]:
+    """Return the names of the shipped agents, each as `pretrained:NAME`."""
+    return [PRETRAINED + file.parent.name for file in sorted(SHIPPED_AGENTS.glob(f"*/{CONFIG}"))]
+
+
+def expand_path(path: PathLike) -> Path:
+    """Return the path that a user means, who may have written `~` or `pretrained:NAME`."""
+    text = os.fspath(path)
+    if not text.startswith(PRETRAINED):
+        return Path(text).expanduser()
+    known = shipped_agents()
+    if Path(text).parts[0] not in known:
+        raise InputError(f"There is no shipped agent {text}.{suggest(text, known)} They are: {', '.join(known)}.")
+    return SHIPPED_AGENTS / text.removeprefix(PRETRAINED)
 
 
 def default_run_dir(env: str, seed: int) -> Path:

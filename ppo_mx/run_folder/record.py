@@ -45,6 +45,8 @@ class RunRecord:
     starts: list[dict[str, Any]] = field(default_factory=list)
     """The machine, the command and the versions of the first start and of each resume."""
     label: str | None = None
+    source: str | None = None
+    """The name of the preset or the module that it was started from. It names the run, and is never compared."""
 
     @cached_property
     def method(self) -> Facts:
@@ -103,7 +105,8 @@ class RunRecord:
     def continued(self, new: "RunRecord", step: int) -> "RunRecord":
         """Return the record of a run that goes on from `step` under the facts of `new`."""
         if step == 0:
-            return dataclasses.replace(new, is_selection=self.is_selection, starts=self.starts)
+            source = self.source or new.source
+            return dataclasses.replace(new, is_selection=self.is_selection, starts=self.starts, source=source)
         record = self.rewound(step)
         values = record.differences(new)
         changes = record.changes
@@ -123,6 +126,7 @@ class RunRecord:
             "step": self.step,
             "seed": self.seed,
             "selection": self.is_selection,
+            "source": self.source,
             "library": self.library,
             "task": self.task,
             "method": self.current_method,
@@ -142,6 +146,8 @@ class RunRecord:
             raise InputError("its starts are not objects")
         if data["changes"] != UNKNOWN and not all(map(_is_change, data["changes"])):
             raise InputError("each of its changes needs a step, values and before")
+        if not isinstance(data.get("source"), str | None):
+            raise InputError("its source is no name")
         blank = record_from_settings(settings)
         return cls(
             current_method=blank.current_method | data["method"],
@@ -155,6 +161,7 @@ class RunRecord:
             is_selection=bool(data.get("selection")),
             starts=data["starts"],
             label=settings["label"],
+            source=data.get("source"),
         )
 
 

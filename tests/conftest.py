@@ -27,6 +27,7 @@ def forget_modules_in(folder):
         namespace = object.__getattribute__(module, "__dict__") if module else {}
         if str(namespace.get("__file__")).startswith(f"{folder}/"):
             del sys.modules[name]
+            sys.modules.pop(name.partition(".")[0], None)  # Its package may have no file.
 
 
 @pytest.fixture(autouse=True)

@@ -9,13 +9,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ppo_mx.arrays import Parts, Tensor
+from ppo_mx.errors import InputError
 from ppo_mx.runtime.engine import mx
 from ppo_mx.runtime.memory import Memory
 
-__all__ = ["ActorCritic", "ConvActorCritic", "Memory", "MlpActorCritic", "nn"]
+__all__ = ["ActorCritic", "ConvActorCritic", "Memory", "MlpActorCritic", "autograd", "nd", "nn"]
 
 nn = mx.gluon.nn
 """Gluon's layers. MXNet must be imported after ppo_mx, and from here it always is."""
+nd = mx.nd
+"""MXNet's arrays and their operators."""
+autograd = mx.autograd
+"""MXNet's automatic differentiation."""
 
 CENTERED_GAIN = 8  # Without its background, an image is mostly zeros.
 BUILT_IN_ACTIVATIONS = ("relu", "tanh", "sigmoid", "softrelu", "softsign")
@@ -48,6 +53,7 @@ class ActorCritic(mx.gluon.HybridBlock):
     _value_memory: Any = None
     _gives_features = False
     _value_width = 1
+    _added_heads: tuple[tuple[str, bool], ...] = ()
 
     def __init__(
         self,
@@ -64,8 +70,29 @@ class ActorCritic(mx.gluon.HybridBlock):
         self.value_trunk: Any = None
         if not shared_trunk:
             self.value_trunk = (make_value_trunk or make_trunk)()
+        if self.value_trunk is self.trunk:
+            raise InputError(
+                "With shared_trunk=False, make_trunk must return a new block at each call, but it gave one block "
+                "twice. Build the trunk inside it, or pass shared_trunk=True."
+            )
         self.policy_head = output_layer(num_outputs, gain=0.01)
         self.value_head = output_layer(1, gain=1.0)
+
+    def add_head(self, name: str, layer: Any, *, from_value: bool = False) -> "ActorCritic":
+        """Add one more output, which a loss reads as `data.NAME`. Return this block.
+
+        Args:
+            name: The name of the output, and of the attribute that holds the layer.
+            layer: A HybridBlock that takes (B, features).
+            from_value: It reads the value's features, and not the policy's.
+        """
+        if not isinstance(layer, mx.gluon.HybridBlock):
+            raise InputError(f"add_head needs a HybridBlock, such as nn.Dense(1), not {type(layer).__name__}.")
+        if hasattr(self, name):
+            raise InputError(f"A head cannot be named {name!r}, since the block has such an attribute.")
+        setattr(self, name, layer)
+        self._added_heads = (*self._added_heads, (name, from_value))
+        return self
 
     def _widen_value_head(self, width: int, gain: float) -> None:
         """Give the value head `width` outputs. A head that is so wide already is a factory's own, and stays."""
@@ -103,8 +130,14 @@ class ActorCritic(mx.gluon.HybridBlock):
         values = self.value_head(value_features)
         if self._value_width == 1:
             values = values.reshape((-1,))
+
+        extras = {}
+        for name, from_value in self._added_heads:
+            extras[name] = getattr(self, name)(value_features if from_value else features)
         if self._gives_features:
-            return outputs, values, {"features": features}
+            extras["features"] = features
+        if extras:
+            return outputs, values, extras
         return outputs, values
 
 

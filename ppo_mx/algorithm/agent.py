@@ -41,12 +41,15 @@ class Agent:
         """What the `saved` policy holds as a graph needs no code. The rest is built from the config."""
         self.config = config
         self.spaces = spaces
-        self.input_gains = architecture.block_input_gains(config, spaces.observations)
-        if saved is None:  # A factory may draw weights itself.
-            mx.random.seed(seeds.integer_seed(config.seed, seeds.Stream.WEIGHTS, 1))
+        if saved is None:
+            images = architecture.normalized_images(config, spaces.observations)
+            mx.random.seed(seeds.integer_seed(config.seed, seeds.Stream.WEIGHTS, 1))  # A factory may draw weights.
+        else:
+            images = [name for name in spaces.observations.images if _moments_name(name) in saved]
+        self.input_gains = architecture.block_input_gains(images, spaces.observations)
         self.distribution = ActionDistribution(spaces.actions.sizes, self._make_sampler(saved))
         if saved is None:
-            block = architecture.PolicyBlock(config, spaces.observations, self.distribution)
+            block = architecture.PolicyBlock(config, spaces, self.distribution)
             self.model = Model.of_block(block, spaces.input_shapes, context(config.device, local_rank), config.eager)
         else:
             self.model = Model.of_graph(saved["graph"], saved["weights"], mx.cpu())
@@ -54,7 +57,7 @@ class Agent:
         """In float32, whatever the precision of training."""
 
         self.has_memory = STATES in self.model.input_shapes
-        self.normalizers = self._make_normalizers()
+        self.normalizers = self._make_normalizers(images)
         self.reward_scaler: RewardScaler | None = None
         if config.scale_rewards:
             self.reward_scaler = RewardScaler()
@@ -78,9 +81,8 @@ class Agent:
             return Sampler.from_state(saved["sampler"], size)
         return Sampler(make_distribution(self.config, size), self.config.eager)
 
-    def _make_normalizers(self) -> dict[str, ObservationNormalizer]:
+    def _make_normalizers(self, images: list[str]) -> dict[str, ObservationNormalizer]:
         codec = self.spaces.observations
-        images = architecture.normalized_images(self.config, codec)
         normalizers: dict[str, ObservationNormalizer] = {}
         for name, shape in self.spaces.input_shapes.items():
             if name in images:
@@ -250,10 +252,7 @@ class Agent:
         """Return all that has a state, by its name in a policy file."""
         parts: dict[str, Any] = {"weights": self.model}
         for name, normalizer in self.normalizers.items():
-            if name == GLOBAL_STATE:
-                parts["global_state_moments"] = normalizer
-            else:
-                parts["observation_moments" + name.removeprefix(OBSERVATIONS)] = normalizer
+            parts[_moments_name(name)] = normalizer
         if self.reward_scaler:
             parts["return_moments"] = self.reward_scaler
         if self.baseline:
@@ -275,3 +274,10 @@ class Agent:
             if name not in state:
                 raise InputError(f"The config asks for {name}, which the checkpoint does not hold.")
             part.restore(state[name])
+
+
+def _moments_name(input_name: str) -> str:
+    """Return the name under which a policy file holds an input's statistics."""
+    if input_name == GLOBAL_STATE:
+        return "global_state_moments"
+    return "observation_moments" + input_name.removeprefix(OBSERVATIONS)

@@ -1,6 +1,7 @@
 """The Gluon block for a config and an observation space: the network, its value head and its distribution."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,9 @@ from ppo_mx.algorithm.normalization import LEVELS_PER_DEVIATION
 from ppo_mx.arrays import GLOBAL_STATE, OBSERVATIONS, STATES, Tensor, grouped
 from ppo_mx.config import Config, references
 from ppo_mx.envs.observations import ObservationCodec
+from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError
+from ppo_mx.runtime.blocks import copy_block
 from ppo_mx.runtime.engine import mx
 from ppo_mx.runtime.memory import Memory, memory_layers
 
@@ -30,14 +33,15 @@ class PolicyBlock(mx.gluon.Block):
     The names of its attributes are those of the saved weights.
     """
 
-    def __init__(self, config: Config, observations: ObservationCodec, actions: ActionDistribution) -> None:
+    def __init__(self, config: Config, spaces: Spaces, actions: ActionDistribution) -> None:
         super().__init__()
+        observations = spaces.observations
         head = value_head(config)
         self._actions = actions
         self._head_name = head.name
-        self._input_gains = block_input_gains(config, observations)
+        self._input_gains = block_input_gains(normalized_images(config, observations), observations)
         self.distribution = actions.continuous
-        self.network = _build_network(config, observations, actions, head)
+        self.network = _build_network(config, spaces, actions, head)
         self.central_critic = None
         if config.central_critic:
             self.central_critic = _build_central_critic(config, head)
@@ -88,6 +92,24 @@ class _ValueReader(mx.gluon.HybridBlock):
         return self._head.read(F, outputs, constants)
 
 
+@contextmanager
+def recorded_features(network: Any) -> Iterator[dict[str, Tensor]]:
+    """Yield a dict that a call of an ActorCritic fills with what its heads read: `features` and `value_features`.
+
+    For any other block it stays empty.
+    """
+    found: dict[str, Tensor] = {}
+
+    def record(name: str, head: Any, inputs: Sequence[Tensor]) -> None:
+        found[name] = inputs[0]
+
+    with ExitStack() as hooks:
+        if isinstance(network, networks.ActorCritic):
+            hooks.enter_context(network.policy_head.register_forward_pre_hook(partial(record, "features")))
+            hooks.enter_context(network.value_head.register_forward_pre_hook(partial(record, "value_features")))
+        yield found
+
+
 def is_tensor(value: Any) -> bool:
     return isinstance(value, mx.nd.NDArray | mx.sym.Symbol)
 
@@ -110,13 +132,12 @@ def _unpack_results(results: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     return outputs, values, dict(extras)
 
 
-def _build_network(config: Config, observations: ObservationCodec, actions: ActionDistribution, head: ValueHead) -> Any:
+def _build_network(config: Config, spaces: Spaces, actions: ActionDistribution, head: ValueHead) -> Any:
     """Build our network or the user's, and fit it to the value head, the distribution and the `memory` setting."""
     if config.network_factory is None:
-        block = default_network(config, observations, actions.network_outputs)
+        block = default_network(config, spaces.observations, actions.network_outputs)
     else:
-        block = _call_factory(config, observations, actions.network_outputs)
-    block.hybridize(False)  # We trace it ourselves, with its state and its named parts.
+        block = _call_factory(config, spaces, actions.network_outputs)
 
     needs_memory = config.memory != "none" and not memory_layers(block)
     if not isinstance(block, networks.ActorCritic):
@@ -136,17 +157,27 @@ def _build_network(config: Config, observations: ObservationCodec, actions: Acti
     return block
 
 
-def _call_factory(config: Any, observations: ObservationCodec, num_outputs: int) -> Any:
+def _call_factory(config: Any, spaces: Spaces, num_outputs: int) -> Any:
+    """Return a copy of the factory's block. The user may hold that block or a layer of it, and use it again."""
+    observations = spaces.observations
     shape: Any
     if observations.in_parts:
         shape = {name.removeprefix(f"{OBSERVATIONS}."): shape for name, shape in observations.shapes.items()}
     else:
         shape = observations.shapes[OBSERVATIONS]
     offered = {"num_outputs": num_outputs, "observation_shape": shape, "config": config}
+    offered["action_space"] = spaces.actions.space
+    if uses_default_network(config):
+        offered["default_network"] = default_network(config, observations, num_outputs)
     block = references.call_by_name(config.network_factory, offered)
     if not isinstance(block, mx.gluon.HybridBlock):
         raise InputError(f"network_factory must return a Gluon HybridBlock, not {type(block).__name__}.")
-    return block
+    return copy_block(block)
+
+
+def uses_default_network(config: Config) -> bool:
+    """Return whether the settings describe the network: either there is no factory, or it asks for theirs."""
+    return config.network_factory is None or "default_network" in references.parameter_names(config.network_factory)
 
 
 def _build_central_critic(config: Config, head: ValueHead) -> Any:
@@ -237,7 +268,7 @@ def _parts_trunk(
 def convolutions_by_part(config: Config, observations: ObservationCodec) -> dict[str, list[networks.Convolution]]:
     """Return our network's convolutions for each part of the observation. A vector has none."""
     convolutions: dict[str, list[networks.Convolution]] = {name: [] for name in observations.shapes}
-    if config.network != "mlp" and config.network_factory is None:
+    if config.network != "mlp" and uses_default_network(config):
         for name in observations.images:
             convolutions[name] = _convolutions(config, observations.shapes[name])
     return convolutions
@@ -272,9 +303,9 @@ def normalized_images(config: Config, observations: ObservationCodec) -> list[st
     return []
 
 
-def block_input_gains(config: Config, observations: ObservationCodec) -> dict[str, float]:
+def block_input_gains(normalized: list[str], observations: ObservationCodec) -> dict[str, float]:
     """Return the factor for each standardised image of bytes. A block divides by 255, so it gets 255 times as much."""
-    names = [name for name in normalized_images(config, observations) if observations.dtypes[name] == np.uint8]
+    names = [name for name in normalized if observations.dtypes[name] == np.uint8]
     return dict.fromkeys(names, 255 / LEVELS_PER_DEVIATION)
 
 

@@ -163,6 +163,8 @@ class Model:
         for path, shape in shapes.items():
             if not shape or 0 in shape:
                 raise InputError(f"The shape of {path} cannot be inferred. Give it where the parameter is made.")
+            if parameters[path]._data is not None and parameters[path].shape != shape:
+                raise InputError(f"{path} has the shape {parameters[path].shape}, but this run needs {shape}.")
         self.symbol = self.renamed(symbol)
         return shapes
 

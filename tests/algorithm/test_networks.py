@@ -3,7 +3,8 @@ import pytest
 from gymnasium import spaces
 
 from helpers import FRAMES, VECTORS, new_agent, tiny
-from ppo_mx import InputError
+from ppo_mx import InputError, load
+from ppo_mx.algorithm.architecture import recorded_features
 from ppo_mx.networks import ActorCritic, ConvActorCritic
 from ppo_mx.runtime.engine import mx
 
@@ -81,3 +82,38 @@ def test_centering_removes_each_images_own_background():
 def test_a_block_that_breaks_the_contract_is_refused(train, factory, message):
     with pytest.raises(InputError, match=message):
         train(network_factory=factory)
+
+
+def with_heads(default_network):
+    return default_network.add_head("reward", nn.Dense(3)).add_head("cost", nn.Dense(1), from_value=True)
+
+
+@pytest.mark.parametrize(
+    ("observations", "settings"),
+    [
+        (FRAMES, {"conv_filters": (4, 4, 4), "residual_blocks": 2, "value_bins": 21, "scale_rewards": True}),
+        (spaces.Box(0, 255, (3, 7, 7), np.uint8), {}),
+        (VECTORS, {"memory": "gru", "memory_size": 4}),
+    ],
+)
+def test_added_heads_leave_the_settings_network_as_it_is(observations, settings):
+    plain = new_agent(tiny(hidden_sizes=8, **settings), observations)
+    headed = new_agent(tiny(hidden_sizes=8, network_factory=with_heads, **settings), observations)
+    assert headed.state().keys() == plain.state().keys()
+    weights = headed.model.state()
+    for name, array in plain.model.state().items():
+        np.testing.assert_array_equal(weights.pop(name), array)
+    assert {name.split(".")[1] for name in weights} == {"reward", "cost"}
+
+
+def test_a_head_reads_the_features_that_it_asks_for(train):
+    run = train(network_factory=with_heads, hidden_sizes=5, value_hidden_sizes=7, total_steps=32)
+    prediction = load(run).predict(np.zeros((6, 4)), from_rollout=False)
+    assert (prediction.reward.shape, prediction.cost.shape) == ((6, 3), (6, 1))
+    block = with_heads(ActorCritic(2, lambda: nn.Dense(5), make_value_trunk=lambda: nn.Dense(7), shared_trunk=False))
+    block.initialize()
+    with recorded_features(block) as found:
+        _, _, extras = block(mx.nd.ones((6, 4)))
+    assert (found["features"].shape, found["value_features"].shape) == ((6, 5), (6, 7))
+    assert extras["reward"].asnumpy() == pytest.approx(block.reward(found["features"]).asnumpy())
+    assert extras["cost"].asnumpy() == pytest.approx(block.cost(found["value_features"]).asnumpy())

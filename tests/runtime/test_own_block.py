@@ -92,3 +92,37 @@ def test_every_activation_trains_and_exports(cli, train, activation):
 def test_the_value_has_its_own_sizes():
     shapes = new_agent(tiny(hidden_sizes=[5], value_hidden_sizes=[7, 6])).model.trained.shapes
     assert (shapes["network.policy_head.weight"], shapes["network.value_head.weight"]) == ((2, 5), (1, 6))
+
+
+@pytest.mark.parametrize("settings", [{}, {"eager": True}, {"memory": "gru", "memory_size": 4}])
+def test_the_users_block_is_never_changed(train, settings):
+    block = ActorCritic(2, lambda: nn.Dense(4), shared_trunk=True)
+    block.initialize(mx.init.Xavier())
+    block.hybridize()
+    block(mx.nd.ones((1, 4)))
+    block.trunk.collect_params().setattr("grad_req", "null")
+
+    def contents():
+        return {name: (p.grad_req, p.data().asnumpy().tolist()) for name, p in block.collect_params().items()}
+
+    before, trunk = contents(), block.trunk.weight.data().asnumpy()
+    config = tiny(total_steps=32, network_factory=lambda: block, **settings)
+    for seed in (1, 2):
+        run = ppo_mx.train(config.replace(seed=seed), f"seed{seed}", quiet=True)
+        np.testing.assert_array_equal(RunFolder(run).read_policy()["weights"]["network.trunk.weight"], trunk)
+    assert contents() == before
+    assert block._active
+
+
+class Enclosing(Block):
+    def __init__(self):
+        super().__init__(lambda F, x: self.inner(x), last=self.doubled)
+        self.inner, self.outer = nn.Dense(4), nn.Dense(2)
+
+    def doubled(self, F, logits):
+        return 2 * self.outer(logits)
+
+
+def test_the_copys_lambdas_and_methods_call_its_own_layers(train):
+    fast, eager = (train(str(eager), network_factory=Enclosing, eager=eager, total_steps=32) for eager in (False, True))
+    assert weights(eager) == pytest.approx(weights(fast), abs=1e-5)

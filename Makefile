@@ -2,7 +2,7 @@ PYTHON ?= python3
 GAME ?= Breakout
 BIN := .venv/bin
 
-.PHONY: cartpole breakout atari test quick lint docs
+.PHONY: cartpole breakout atari test quick lint docs resolve
 
 cartpole: .venv/.plain
 	$(BIN)/ppo-mx train cartpole $(FLAGS)
@@ -27,6 +27,11 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+resolve: .venv/.dev
+	for version in 3.10 3.11 3.12; do \
+		$(BIN)/uv pip compile --quiet setup.py --extra dev --python-version $$version --python $(BIN)/python >/dev/null || exit 1; \
+	done
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; (3, 10) <= sys.version_info < (3, 13) or sys.exit("ppo_mx needs Python 3.10 to 3.12, as in: make PYTHON=python3.12")'

@@ -10,23 +10,24 @@ EXTRAS = {
     "video": ["imageio-ffmpeg>=0.5", "pillow>=10", "pygame-ce>=2.5"],
     "tensorboard": ["tensorboardX>=2.6"],
     "tune": ["optuna>=4.2,<5", "matplotlib>=3.8", "pandas>=2.1", "scipy>=1.15"],
-    "agents": ["pettingzoo>=1.25", "mpe2>=1.2"],
+    "agents": ["pettingzoo>=1.25", "mpe2>=1.2; python_version >= '3.11'"],
     "minigrid": ["minigrid>=3.1"],
     # MXNet's exporter uses onnx.mapping, which 1.19 removed.
     "onnx": ["onnx>=1.16,<1.19", "onnxruntime>=1.18"],
 }
 EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})
-EXTRAS["envpool"] = ["envpool>=1.2.5,<2"]  # 740 MB, so it is not in "all"
+EXTRAS["envpool"] = ["envpool>=1.2.5,<2"]  # 740 MB and Python 3.11, so it is not in "all"
 EXTRAS["dev"] = [
     *EXTRAS["all"],
-    *EXTRAS["envpool"],
+    *(f"{package}; python_version >= '3.11'" for package in EXTRAS["envpool"]),
     "pytest>=8",
-    "pytest-xdist",
+    "pytest-xdist>=3.5",
     "tyro>=1.0,<2",  # the benchmarks' flags
-    "ruff",
-    "mypy",
+    "uv>=0.5",  # resolves the requirements for other Pythons
+    "ruff>=0.12",
+    "mypy>=1.10",
     "mkdocs>=1.6,<2",
-    "mkdocstrings[python]",
+    "mkdocstrings[python]>=0.26",
 ]
 
 setup(

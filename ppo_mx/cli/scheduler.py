@@ -9,6 +9,7 @@ import json
 import os
 import re
 import signal
+import socket
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -26,13 +27,14 @@ from ppo_mx.parallel.children import STOP_SIGNALS, Child, ChildDied
 from ppo_mx.parallel.hardware import core_count, share_of_cores, visible_gpus
 from ppo_mx.parallel.ranks import launched_ranks
 from ppo_mx.run.planning import RunPlan, plan_run
-from ppo_mx.run_folder.files import locked, write_atomically, writing
+from ppo_mx.run_folder.files import has_local_locks, locked, write_atomically, writing
 from ppo_mx.run_folder.folder import LOCK, SCORE, RunFolder
 
 MAX_RUNS = 10_000
 MAX_JOBS = 4096
 MAX_ATTEMPTS = 3  # A run that is always killed probably needs more memory than there is.
 SECONDS_BETWEEN_CHECKS = 0.5
+HOST = ".host"
 
 
 class Outcome(enum.Enum):
@@ -288,7 +290,25 @@ def plan_for_children(experiment: Experiment) -> RunPlan:
 
 def folder_lock(folder: Path) -> AbstractContextManager[Any]:
     """Return a lock to hold briefly, while no other command may change the folder's shared files."""
+    if has_local_locks(folder):
+        _keep_to_one_host(folder)
     return locked(folder / LOCK, wait=True)
+
+
+def _keep_to_one_host(folder: Path) -> None:
+    """Give the folder to the first host that uses it, and refuse any other."""
+    mark = folder / HOST
+    host = socket.gethostname()
+    with writing(mark):
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            mark.symlink_to(host)  # A link is made with its content in one step, also over a network.
+        owner = str(mark.readlink())
+    if owner != host:
+        raise InputError(
+            f"{folder} is used from {owner}, and its file system does not share locks between hosts, so both would "
+            f"train the same runs. Use a file system that does. Or, if nothing runs on {owner} now, delete {mark}."
+        )
 
 
 def safe_name(text: str) -> str:

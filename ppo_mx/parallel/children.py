@@ -16,8 +16,9 @@ from ppo_mx.errors import InputError, RunError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 """Each saves a run and stops it."""
-# MPICH would take these for its own launcher's, and abort or believe itself alone.
-LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "OMPI_")
+SRUN_TASKS = "SLURM_STEP_NUM_TASKS"
+# A child is none of a launcher's tasks. MPICH would take these for its own launcher's, and abort or run alone.
+LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "OMPI_", SRUN_TASKS)
 # prctl(PR_SET_PDEATHSIG, SIGKILL) holds across exec, and reaches a process that hangs.
 # A parent that died before the call has left the child with another one.
 TIE_TO_PARENT = (

@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 from ppo_mx.errors import Diverged, InputError, RunError, require_extra
+from ppo_mx.parallel.children import SRUN_TASKS
 from ppo_mx.parallel.hardware import core_count, share_of_cores
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ def launched_ranks() -> int:
     """Return how many processes an MPI launcher says that it started, or 0 if there is no launcher."""
     names = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"]
     if "PMIX_RANK" in os.environ:
-        names += ["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"]
+        names += [SRUN_TASKS, "SLURM_NTASKS"]
     counts = [int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()]
     if not counts:
         return 0
@@ -281,6 +282,18 @@ ALONE = Ranks()
 def job_ranks() -> Ranks:
     """Return all ranks under mpiexec, or else ALONE. Call it before anything can fail, or the others wait for ever."""
     if launched_ranks() < 2:
+        _refuse_unjoined_tasks()
         return ALONE
     require_extra("mpi", "Training under mpiexec")
     return Ranks.of_mpi_job()
+
+
+def _refuse_unjoined_tasks() -> None:
+    """Refuse to be one of several tasks of an srun with no MPI, each of which would train the same run alone."""
+    tasks = os.environ.get(SRUN_TASKS, "")
+    is_shell = "SLURM_PTY_PORT" in os.environ  # Under `srun --pty`, only one task runs what the user types.
+    if tasks.isdecimal() and int(tasks) > 1 and not is_shell:
+        raise InputError(
+            f"srun started {tasks} tasks without MPI, so each would train alone. For one run, use `srun --mpi=pmi2`. "
+            f"For a run in each task, use `ppo-mx sweep`, or give each its own seed and unset {SRUN_TASKS}."
+        )

@@ -5,6 +5,7 @@ import fcntl
 import io
 import math
 import os
+import struct
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,10 +13,18 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import psutil
 
 from ppo_mx.errors import InputError, WriteError, say
 
 Row = Mapping[str, float | None]
+
+LOCK_LAYOUT = struct.Struct("hhqqi4x")  # C's struct flock: type, whence, start, length and pid
+WHOLE_FILE_LOCK = LOCK_LAYOUT.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+LOCAL_LOCK_OPTIONS = {"nolock", "local_lock=all", "local_lock=posix", "localflock", "localflocks", "nobrl"}
+"""The mount options of NFS, Lustre, GFS2 and SMB that keep a lock on its own host."""
+BEEGFS_CLIENTS = Path("/proc/fs/beegfs")
+BEEGFS_GLOBAL_LOCKS = "tuneUseGlobalFileLocks = 1"
 
 
 @contextmanager
@@ -58,26 +67,51 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def locked(path: Path, wait: bool) -> Iterator[IO[bytes] | None]:
-    """Yield the open, locked file, or None if another process has it. The system frees it however its holders end."""
+    """Yield the open, locked file, or None if another has it. The system frees it however its holders end.
+
+    It is a POSIX record lock, since `flock` does not reach other hosts on GPFS. It belongs to the open file and not
+    to the process, so a child can inherit it, and closing the same file elsewhere does not drop it.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("ab")
     except OSError as error:
         raise InputError(f"{path.parent} cannot be written to: {error.strerror}.") from None
-    operation = fcntl.LOCK_EX
-    if not wait:
-        operation |= fcntl.LOCK_NB
+    command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
     with file:
         held: IO[bytes] | None = file
         try:
-            fcntl.flock(file, operation)
-        except BlockingIOError:
+            fcntl.fcntl(file, command, WHOLE_FILE_LOCK)
+        except (BlockingIOError, PermissionError):  # POSIX allows either for a lock that is taken.
             held = None
         except OSError as error:
             raise InputError(
-                f"{path} cannot be locked: {error.strerror}. The file system must support flock."
+                f"{path} cannot be locked: {error.strerror}. Choose a folder on a file system with fcntl locks."
             ) from None
         yield held
+
+
+def is_locked(path: Path) -> bool:
+    """Return whether a file's lock is held. This takes no lock and makes no file."""
+    try:
+        with path.open("rb") as file:
+            blocking_lock = fcntl.fcntl(file, fcntl.F_OFD_GETLK, WHOLE_FILE_LOCK)
+    except OSError:
+        return False
+    return LOCK_LAYOUT.unpack(blocking_lock)[0] != fcntl.F_UNLCK
+
+
+def has_local_locks(path: Path) -> bool:
+    """Return whether the path is on a network file system whose mount keeps locks from other hosts."""
+    path = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    if not mounts:
+        return False
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))  # A later mount hides an earlier one.
+    if mount.fstype == "beegfs":
+        clients = [file.read_text() for file in BEEGFS_CLIENTS.glob("*/config")]
+        return not clients or not all(BEEGFS_GLOBAL_LOCKS in client for client in clients)
+    return not LOCAL_LOCK_OPTIONS.isdisjoint(mount.opts.split(","))
 
 
 class Table:

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from atari.games import find_game, title_of
+from atari.protocols import ATARI_3_VAL, ATARI_5, ATARI_26, RULES, ProtocolName, matching_protocol, rules_of
 from ppo_mx import Config, InputError
 from ppo_mx.config.metadata import having, setting
-from ppo_mx.config.setting_types import Count, CountOrZero, Factory, Fraction, Margins, field_types
-from ppo_mx.config.settings import Suite
+from ppo_mx.config.setting_types import Count, CountOrZero, Factory, Fraction, Margins, field_types, read_setting
+from ppo_mx.config.settings import ConfigT, Suite
 from ppo_mx.envs.open import evaluates_natively
 
 SCREEN_HEIGHT = 210
@@ -20,7 +21,7 @@ SCREEN_WIDTH = 160
 MAX_FRAME_STACK = 256
 MAX_GAMES = 1024
 MAX_COUNTER = 2**31 - 2  # The emulator counts in 32 bits.
-NOT_PREPROCESSING = ("backend", "clip_rewards", "root_rewards", "terminal_on_life_loss")
+NOT_PREPROCESSING = ("protocol", "backend", "clip_rewards", "root_rewards", "terminal_on_life_loss")
 """The Atari settings that change nothing that a policy sees."""
 
 
@@ -38,6 +39,8 @@ class AtariConfig(Config):
     eval_max_steps: Count = 108_000
     """An evaluation game is cut at this many steps, unless max_frames cuts it first."""
 
+    protocol: ProtocolName | None = setting(None, role="protocol")
+    """Set every rule of the game and of the score as this source does. A rule set with it or later ends the name."""
     backend: Literal["native", "wrappers"] = setting("native", role="protocol")
     """Play on ale-py's C++ vector env, or on atari/wrappers.py, which you can edit."""
     full_action_space: bool = setting(False, role="protocol")
@@ -79,6 +82,33 @@ class AtariConfig(Config):
     sticky_actions: Fraction | None = setting(None, role="protocol")
     """The chance that a frame repeats the last action. None means 0.25 for a -v5 or -v0 id, and otherwise 0."""
 
+    def __new__(cls: type[ConfigT], **settings: Any) -> ConfigT:
+        config = super().__new__(cls, **settings)  # type: ignore[misc]
+        vars(config)["_given_rules"] = RULES.keys() & settings.keys()  # __post_init__ cannot tell them from defaults.
+        return config
+
+    def __post_init__(self) -> None:
+        """Take the protocol's rules where none were given. Then let `protocol` say which one the rules really are."""
+        super().__post_init__()
+        given = vars(self).pop("_given_rules")
+        if self.protocol is not None:
+            for name, value in rules_of(self.protocol).items():
+                if name not in given:
+                    object.__setattr__(self, name, value)
+            if given == RULES.keys() and matching_protocol(self) != self.protocol:
+                raise InputError(
+                    f"protocol {self.protocol} comes with other values for its rules, and leaves none to set. "
+                    "Change a config with config.replace(...), or set protocol to none."
+                )
+        object.__setattr__(self, "protocol", matching_protocol(self))
+
+    def replace(self: ConfigT, **settings: Any) -> ConfigT:
+        """Return a copy with these `settings` changed. A `protocol` sets those of its rules that are not among them."""
+        protocol = read_setting("protocol", ProtocolName | None, settings.get("protocol"))
+        if protocol is not None:
+            settings = rules_of(protocol) | settings
+        return Config.replace(self, **settings | {"protocol": None})
+
     def _validated(self) -> "AtariConfig":
         super()._validated()
         game = find_game(self.env)
@@ -108,7 +138,8 @@ class AtariConfig(Config):
     def _changed(self, **settings: Any) -> "AtariConfig":
         """Let a new id's version decide the sticky actions, unless they were chosen apart from the old id."""
         changed = super()._changed(**settings)
-        if changed.env == self.env or "sticky_actions" in settings or self.env_factory != AtariConfig.env_factory:
+        are_chosen = "sticky_actions" in settings or "protocol" in settings or self.protocol is not None
+        if changed.env == self.env or are_chosen or self.env_factory != AtariConfig.env_factory:
             return changed
         of_new_id = find_game(changed.env).sticky_actions
         of_old_id = find_game(self.env).sticky_actions or 0.0
@@ -147,7 +178,24 @@ class AtariSuite(Suite):
             backend = "ale-py's vector env"
         else:
             backend = "atari/wrappers.py"
-        return f" (frame skip {config.frame_skip}, sticky actions {config.sticky_actions:g}, {backend})"
+        details = f"frame skip {config.frame_skip}, sticky actions {config.sticky_actions:g}, {backend}"
+        if self.protocol_name():
+            details = f"protocol {self.protocol_name()}, {details}"
+        return f" ({details})"
+
+    def protocol_name(self) -> str | None:
+        config = self.config
+        if config.env_wrappers or config.env_factory != AtariConfig.env_factory:  # That code may play by any rules.
+            return None
+        return config.protocol
+
+    def env_sets(self) -> dict[str, tuple[str, ...]]:
+        return {
+            "atari-3-val": ATARI_3_VAL,
+            "atari-5": ATARI_5,
+            "atari-26": ATARI_26,
+            "atari-57": tuple(reference_scores()),
+        }
 
     def has_pausable_envs(self) -> bool:
         config = self.config

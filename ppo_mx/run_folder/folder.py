@@ -27,7 +27,7 @@ from ppo_mx.run_folder.checkpoints import (
     read_archive,
     stated_checksum,
 )
-from ppo_mx.run_folder.files import Table, locked, write_atomically, writing
+from ppo_mx.run_folder.files import Table, is_locked, locked, write_atomically, writing
 from ppo_mx.run_folder.record import UNKNOWN, RunRecord, record_from_settings
 
 PathLike = str | os.PathLike[str]
@@ -69,11 +69,8 @@ class RunFolder:
 
     @property
     def is_locked(self) -> bool:
-        """Whether a process is training here."""
-        if not (self.path / LOCK).exists():
-            return False
-        with locked(self.path / LOCK, wait=False) as held:
-            return held is None
+        """Whether a process is training here. Asking takes no lock."""
+        return is_locked(self.path / LOCK)
 
     @property
     def resume_command(self) -> str:

@@ -12,7 +12,7 @@
 # The warning comes two minutes before the time limit. srun passes it on, and the run saves and stops.
 warned=false
 trap 'warned=true; kill -USR1 $!' USR1
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" ppo-mx sweep --jobs 1 "$@" &
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" ppo-mx sweep "$1" --jobs 1 "${@:2}" &
 wait $!
 status=$?
 if $warned; then

@@ -109,6 +109,8 @@ class Queue:
     """
 
     def __init__(self, runs: Sequence[PlannedRun], folder_flag: str) -> None:
+        for folder in {run.folder.path.parent for run in runs}:
+            _refuse_unshared_locks(folder)
         for run in runs:
             run.plan.refuse_other_run(run.folder, folder_flag)
         self.pending = [run for run in runs if run.score() is None]
@@ -290,13 +292,14 @@ def plan_for_children(experiment: Experiment) -> RunPlan:
 
 def folder_lock(folder: Path) -> AbstractContextManager[Any]:
     """Return a lock to hold briefly, while no other command may change the folder's shared files."""
-    if has_local_locks(folder):
-        _keep_to_one_host(folder)
+    _refuse_unshared_locks(folder)
     return locked(folder / LOCK, wait=True)
 
 
-def _keep_to_one_host(folder: Path) -> None:
-    """Give the folder to the first host that uses it, and refuse any other."""
+def _refuse_unshared_locks(folder: Path) -> None:
+    """Where locks do not reach other hosts, give the folder to the first host that uses it, and refuse any other."""
+    if not has_local_locks(folder):
+        return
     mark = folder / HOST
     host = socket.gethostname()
     with writing(mark):

@@ -7,7 +7,8 @@ import math
 import os
 import struct
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +20,7 @@ from ppo_mx.errors import InputError, WriteError, say
 
 Row = Mapping[str, float | None]
 
+TAIL_BYTES = 4096  # a few rows
 LOCK_LAYOUT = struct.Struct("hhqqi4x")  # C's struct flock: type, whence, start, length and pid
 WHOLE_FILE_LOCK = LOCK_LAYOUT.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 LOCAL_LOCK_OPTIONS = {"nolock", "local_lock=all", "local_lock=posix", "localflock", "localflocks", "nobrl"}
@@ -127,14 +129,14 @@ class Table:
 
     def rows(self) -> Iterator[dict[str, float | None]]:
         """Yield each row, with None for an empty cell."""
-        lines = self._read()
-        header = next(lines, [])
-        for cells in lines:
-            row: dict[str, float | None] = dict.fromkeys(header)
-            for name, cell in zip(header, cells, strict=True):
-                if cell:
-                    row[name] = float(cell)
-            yield row
+        return _to_rows(self._read())
+
+    def last_row(self) -> dict[str, float | None]:
+        """Return the last whole row, without reading those before it. A table with no row gives {}."""
+        rows = deque(_to_rows(self._read(only_tail=True)), maxlen=1)
+        if not rows:  # The tail may hold no whole row.
+            rows.extend(self.rows())
+        return rows[0] if rows else {}
 
     def column(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the steps at which a column has a finite value, and those values."""
@@ -191,18 +193,38 @@ class Table:
             writer.writerow(self._columns)
             writer.writerows(cells + padding for cells in lines if float(cells[step_index]) <= last_step)
 
-    def _read(self) -> Iterator[list[str]]:
-        """Yield the header, and then the cells of each row."""
+    def _read(self, only_tail: bool = False) -> Iterator[list[str]]:
+        """Yield the header, and then the cells of each row, or of the last few."""
         if not self.path.exists():
             return
         try:
             with self.path.open(encoding="utf-8-sig", newline="") as file:
-                yield from _parse_table(file)
+                yield from _parse_table(_header_and_tail(file) if only_tail else file)
         except (IndexError, OSError, ValueError, csv.Error) as error:
             raise InputError(f"{self.path} is not a comma-separated table of numbers by step ({error}).") from None
 
 
-def _parse_table(file: IO[str]) -> Iterator[list[str]]:
+def _to_rows(lines: Iterator[list[str]]) -> Iterator[dict[str, float | None]]:
+    header = next(lines, [])
+    for cells in lines:
+        row: dict[str, float | None] = dict.fromkeys(header)
+        for name, cell in zip(header, cells, strict=True):
+            if cell:
+                row[name] = float(cell)
+        yield row
+
+
+def _header_and_tail(file: IO[str]) -> Iterator[str]:
+    """Yield the first line that is not blank, and the whole lines among the last bytes."""
+    start = os.fstat(file.fileno()).st_size - TAIL_BYTES
+    if start > TAIL_BYTES:
+        yield next((line for line in file if line.strip(", \r\n")), "")
+        file.seek(start)
+        file.readline()
+    yield from file
+
+
+def _parse_table(file: Iterable[str]) -> Iterator[list[str]]:
     """Yield the header, and then each row, checked and padded to its length. Blank lines and spaces are skipped."""
     lines = (line for line in file if line.strip(", \r\n"))
     first_cells = next(csv.reader(lines, skipinitialspace=True), [])

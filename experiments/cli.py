@@ -1,7 +1,6 @@
 """The entry point of the ppo-mx command. It hands the presets to `ppo_mx.cli`."""
 
 import sys
-from pathlib import Path
 
 PPO_MX = [sys.executable, "-c", f"from {__name__} import main; main()"]
 """This command, for a child process."""
@@ -15,8 +14,7 @@ def main(arguments: list[str] | None = None) -> None:
         from ppo_mx.cli import program  # Imported here, so that an early Ctrl-C gets one line too.
         from ppo_mx.cli.presets import Presets
 
-        presets = Presets("experiments.hyperparams", Path(__file__).with_name("pretrained"))
-        program.main(arguments, presets)
+        program.main(arguments, Presets("experiments.hyperparams"))
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         raise SystemExit(130) from None

@@ -77,10 +77,9 @@ def evaluate(arguments: list[str], presets: Presets) -> None:
 
     with printing_to_stderr():
         from ppo_mx.run.evaluation import describe_score
-        from ppo_mx.run.saved import load_agent
 
-        saved = load_agent(options.run, options.checkpoint, options.current_code)
-        score = saved.evaluate(**changes)
+        code: api.Code = "current" if options.current_code else "saved"
+        score = api.evaluate_with_changes(options.run, options.checkpoint, code, changes)
     if options.json:
         print(json.dumps(score))
     elif score["deterministic"]:
@@ -127,7 +126,7 @@ def export(arguments: list[str], presets: Presets) -> None:
 
 
 def _add_policy_options(parser: Parser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder, or one policy.safetensors.")
+    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder, pretrained:NAME, or one policy.safetensors.")
     parser.add_argument(
         "--checkpoint",
         choices=["latest", "best"],

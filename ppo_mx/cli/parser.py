@@ -14,6 +14,21 @@ from ppo_mx.errors import InputError, suggest
 FLAG = re.compile(r"--[a-zA-Z]")
 SETTING_PREFIX = "setting:"
 """Keeps the settings apart from a command's own options in argparse's namespace."""
+EVERYDAY_SETTINGS = (
+    "env",
+    "seed",
+    "total_steps",
+    "init_from",
+    "num_envs",
+    "horizon",
+    "epochs",
+    "minibatch_size",
+    "learning_rate",
+    "gamma",
+    "clip_range",
+    "entropy_weight",
+)
+"""--help shows these first."""
 PLACEHOLDERS = {
     Schedule: "X|SCHEDULE",
     dict: "NAME=VALUE,...",
@@ -79,11 +94,13 @@ class Parser(argparse.ArgumentParser):
                 self.add_argument(negation, dest=SETTING_PREFIX + name, action="store_const", const=["false"])
 
     def _describe_settings(self, config: Config, types: dict[str, Any]) -> None:
-        """Add each setting to the help, under its topic and with its value in `config`."""
+        """Add each setting to the help, with its value in `config`: the everyday ones, and then the rest by topic."""
         described = field_help(type(config))
         groups = {}
+        topics = {name: "Everyday settings" for name in EVERYDAY_SETTINGS if name in types}
         for name in types:
-            topic = described[name].topic or "Your settings"
+            topics.setdefault(name, described[name].topic or "Your settings")
+        for name, topic in topics.items():
             if topic not in groups:
                 groups[topic] = self.add_argument_group(topic)
             text = f"{described[name].text} (default: {to_flag(getattr(config, name))})"

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "train": Command("one_run:train", "PRESET_OR_FILE.py [FLAGS]", "train a new run, also like a saved RUN"),
-    "presets": Command("presets:list_presets", "", "list the shipped presets"),
+    "presets": Command("presets:list_presets", "", "list the shipped presets and agents"),
     "resume": Command("one_run:resume", "RUN", "go on from the last checkpoint"),
     "evaluate": Command("one_run:evaluate", "RUN", "score a run's policy"),
     "record": Command("one_run:record", "RUN --output FILE", "film it, as MP4 or GIF"),
@@ -50,6 +51,9 @@ def main(arguments: list[str], presets: Presets) -> None:
         if name in ("-h", "--help", "help"):
             print(_usage())
             return
+        if name == "--version":
+            print(f"ppo-mx {_version()}")
+            return
         if name not in COMMANDS:
             raise InputError(f"There is no command {name!r}.{suggest(name, COMMANDS)}\n{_usage()}")
         function = pkgutil.resolve_name(f"ppo_mx.cli.{COMMANDS[name].function}")
@@ -60,7 +64,16 @@ def _usage() -> str:
     lines = ["usage, with --help for each:"]
     for name, command in COMMANDS.items():
         lines.append(f"  ppo-mx {name:9}{command.arguments:27}{command.summary}")
+    lines.append("  ppo-mx --version")
+    lines.append("A RUN is a run folder, or a shipped agent such as pretrained:breakout.")
     return "\n".join(lines)
+
+
+def _version() -> str:
+    try:
+        return metadata.version("ppo-mx")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
 
 
 @contextmanager

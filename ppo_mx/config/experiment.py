@@ -7,13 +7,13 @@ from collections import abc
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
 from ppo_mx.config import references
-from ppo_mx.config.metadata import fixed_settings, setting_names
-from ppo_mx.config.setting_types import admits, field_types, to_flag, to_json
+from ppo_mx.config.metadata import OUR_NETWORK, fixed_settings, ignored_by_factory, setting_names, settings_of_our_network
+from ppo_mx.config.setting_types import admits, field_types, flag_of, to_flag, to_json
 from ppo_mx.config.settings import Config
 from ppo_mx.config.user_code import SourceFile, UserCode
 from ppo_mx.errors import InputError
@@ -23,6 +23,18 @@ SUITE_CLASSES = {"": BASE_CLASS, "atari": "atari:AtariConfig"}
 """The config class of each suite. A run folder names only its suite, so reading one imports no stranger's code."""
 CODE_KEYS = ("suite", "config_class", "config_module", "module_files", "module_values")
 """The entries of config.json that are no settings."""
+
+
+class Origin(NamedTuple):
+    """What a command loaded an experiment from, and what that builds on."""
+
+    name: str | None
+    """The name of the preset or the module."""
+    path: str
+    base: str
+    """The preset, the run or the defaults, in words."""
+    base_settings: dict[str, Any]
+    """As config.json holds them."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,9 @@ class Experiment:
     code: UserCode = field(default_factory=UserCode, compare=False)
     _references: dict[int, tuple[Any, str]] = field(default_factory=dict, compare=False, repr=False)
     """Each function or class that has been named or found, with its reference, by its id."""
+    origin: Origin | None = field(default=None, compare=False, repr=False)
+    is_as_saved: bool = field(default=False, compare=False, repr=False)
+    """The settings are those of a run that exists, so they stay as it has recorded them."""
 
     @classmethod
     def of_file(cls, file: Path) -> "Experiment":
@@ -50,11 +65,24 @@ class Experiment:
 
     def replace(self, **settings: Any) -> "Experiment":
         """Return a copy with these settings changed, as flags change them."""
-        return dataclasses.replace(self, config=self.config._changed(**settings))
+        changed = dataclasses.replace(self, config=self.config._changed(**settings))
+        if settings.keys() & set(settings_of_our_network(type(self.config))):
+            refused = [name for name in changed.ignored_settings() if name in settings]
+            if refused:
+                raise InputError(f"{flag_of(refused[0])} can change nothing here: it needs {OUR_NETWORK.description}.")
+        return changed
+
+    def ignored_settings(self) -> list[str]:
+        """Return the settings of our network that the `network_factory` has no way to read."""
+        with self.code.importable():
+            return ignored_by_factory(self.config)
 
     def validated(self) -> "Experiment":
-        """Return a copy whose config has been checked as a whole."""
-        return dataclasses.replace(self, config=self.config._validated())
+        """Return a copy whose config has been checked as a whole. Ignored settings go back to their defaults."""
+        config = self.config
+        if config.network_factory is not None and not self.is_as_saved:
+            config = config.replace(**{name: getattr(Config, name) for name in self.ignored_settings()})
+        return dataclasses.replace(self, config=config._validated())
 
     def import_module(self) -> Any:
         """Import the hyperparameter module, if there is one."""
@@ -182,7 +210,7 @@ class Experiment:
                         settings[name] = supplied_value
                 elif name not in field_types(Config) and isinstance(value, str):
                     settings[name] = find(value)  # The user's own code calls these.
-            return cls(config_class(**settings), data.get("config_module"), code, known)
+            return cls(config_class(**settings), data.get("config_module"), code, known, is_as_saved=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Describe the experiment for a child process. Such a message is never stored."""
@@ -190,13 +218,14 @@ class Experiment:
             unsaved = cloudpickle.dumps({name: references.resolve(name) for name in self.unsaved_references()})
         except (TypeError, cloudpickle.pickle.PicklingError) as error:
             raise InputError(f"The config's code cannot reach other processes: {error}. Put it in a file.") from None
-        return _received, (self.to_data(), self.code, unsaved)
+        return _received, (self.to_data(), self.code, unsaved, self.origin, self.is_as_saved)
 
 
-def _received(data: dict[str, Any], code: UserCode, unsaved: bytes) -> Experiment:
+def _received(data: dict[str, Any], code: UserCode, unsaved: bytes, origin: Origin | None, is_as_saved: bool) -> Experiment:
     with code.importable():
         references.unsaved.update(cloudpickle.loads(unsaved))
-        return Experiment.from_data(data, code)
+        experiment = Experiment.from_data(data, code)
+    return dataclasses.replace(experiment, origin=origin, is_as_saved=is_as_saved)
 
 
 def base_config(data: Mapping[str, Any]) -> Config:

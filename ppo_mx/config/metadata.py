@@ -119,13 +119,26 @@ def _fits_float32(number: float) -> bool:
     return number == 0 or SMALLEST_FLOAT32 <= number <= LARGEST_FLOAT32
 
 
+def setting_called(word: str, config_class: type) -> str | None:
+    """Return the setting that has this name, here or in a peer library."""
+    described = setting_metadata(config_class)
+    if word in described:
+        return word
+    for name, metadata in described.items():
+        if word in metadata.aliases:
+            return name
+    return None
+
+
 def suggest_setting(word: str, config_class: type, choices: Iterable[str]) -> str:
     """Return a sentence that gives our name for a peer's setting or flag, or else the closest of `choices`."""
-    is_flag = word.startswith("--")
-    for name, metadata in setting_metadata(config_class).items():
-        if word.lstrip("-").replace("-", "_") in metadata.aliases:
-            return f" Here it is called {flag_of(name) if is_flag else name}."
-    return suggest(word, choices)
+    bare_word = word.lstrip("-").replace("-", "_")
+    name = setting_called(bare_word, config_class)
+    if name is None or name == bare_word:
+        return suggest(word, choices)
+    if word.startswith("--"):
+        name = flag_of(name)
+    return f" Here it is called {name}."
 
 
 def having(name: str, *values: Any, unless: str | None = None) -> Need:
@@ -146,9 +159,13 @@ def having(name: str, *values: Any, unless: str | None = None) -> Need:
     return Need(f"{name} {choices}".strip(), is_met)
 
 
-def _reads_config(factory: Any) -> bool:
-    """Return whether the settings reach what is built: either no factory replaces ours, or it takes `config`."""
-    return factory is None or "config" in references.parameter_names(factory)
+def _takes(factory: Any, *parameters: str) -> bool:
+    """Return whether the settings reach what is built: no factory replaces ours, or it takes one of `parameters`."""
+    return factory is None or not set(parameters).isdisjoint(references.parameter_names(factory))
+
+
+def _reach_network(config: Any, spaces: Any) -> bool:
+    return _takes(config.network_factory, "default_network", "config")
 
 
 def _has_images(config: Any, spaces: Any) -> bool:
@@ -175,13 +192,27 @@ DISCRETE_ACTIONS = Need("discrete actions", lambda config, spaces: len(spaces.ac
 CONTINUOUS_ACTIONS = Need("continuous actions", lambda config, spaces: spaces.actions.real_count > 0)
 GAUSSIAN_ACTIONS = Need("Gaussian actions", _has_gaussian_actions)
 SEVERAL_EPOCHS = Need("more than one epoch", lambda config, spaces: config.epochs > 1)
-NAMED_ENV = Need("an env_factory that takes `config`", lambda config, spaces: _reads_config(config.env_factory))
-OUR_NETWORK = Need(
-    "a network_factory that takes `config`", lambda config, spaces: _reads_config(config.network_factory)
+NAMED_ENV = Need("an env_factory that takes `config`", lambda config, spaces: _takes(config.env_factory, "config"))
+OUR_NETWORK = Need("a network_factory that takes `default_network` or `config`", _reach_network)
+OUR_DENSE_LAYERS = Need(
+    OUR_NETWORK.description, lambda config, spaces: config.central_critic or _reach_network(config, spaces)
 )
 CONV = having("network", "auto", "conv", unless="network_factory")
 MEMORY = having("memory", "lstm", "gru", unless="network_factory")
 CRITIC = having("baseline", "critic", unless="loss_function")
+
+
+def settings_of_our_network(config_class: type) -> list[str]:
+    """Return the settings that describe the network which a `network_factory` replaces."""
+    described = setting_metadata(config_class)
+    return [name for name, metadata in described.items() if {OUR_NETWORK, OUR_DENSE_LAYERS} & set(metadata.needs)]
+
+
+def ignored_by_factory(config: Any) -> list[str]:
+    """Return the settings of our network that the config's `network_factory` has no way to read."""
+    unmet = [need for need in (OUR_NETWORK, OUR_DENSE_LAYERS) if not need.is_met(config, None)]
+    described = setting_metadata(type(config))
+    return [name for name, metadata in described.items() if any(need in unmet for need in metadata.needs)]
 
 
 def refuse_idle_setting(name: str, variants: Sequence[tuple[Any, Any]]) -> None:

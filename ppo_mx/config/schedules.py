@@ -1,5 +1,6 @@
 """Values that change with the step."""
 
+import dataclasses
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -71,6 +72,16 @@ def scheduled_values(config: Any, step: int) -> dict[str, float]:
         if setting is not None:
             values[name] = value_at(setting, step, config.total_steps)
     return values
+
+
+def scaled(schedule: Schedule, factor: float) -> Schedule:
+    """Return the schedule with each of its values multiplied."""
+
+    def scale(value: float) -> float:
+        return float(f"{value * factor:.12g}")  # A tenth of 3e-4 is then saved as 3e-05.
+
+    corners = tuple((step, scale(value)) for step, value in schedule.corners)
+    return dataclasses.replace(schedule, start=scale(schedule.start), end=scale(schedule.end), corners=corners)
 
 
 def levels(setting: Schedule | float) -> list[float]:

@@ -21,15 +21,17 @@ from ppo_mx.config.metadata import (
     MEMORY,
     NAMED_ENV,
     NORMALIZATION,
+    OUR_DENSE_LAYERS,
     OUR_NETWORK,
     PARTS,
     SEVERAL_EPOCHS,
     check_limits,
     having,
     setting,
+    setting_called,
     suggest_setting,
 )
-from ppo_mx.config.schedules import highest
+from ppo_mx.config.schedules import Schedule, highest, scaled
 from ppo_mx.config.setting_types import (
     Count,
     CountOrZero,
@@ -58,6 +60,7 @@ Activation = Literal[
     "relu", "tanh", "sigmoid", "softrelu", "softsign", "leaky_relu", "prelu", "elu", "selu", "gelu", "swish"
 ]
 FEWEST_VALUE_BINS = 21
+FINE_TUNING_SLOWDOWN = 10
 ConfigT = TypeVar("ConfigT", bound="Config")
 
 
@@ -83,7 +86,8 @@ class Config:
     target_return: float | None = None
     """End early once return_mean, over at least 10 episodes, reaches this."""
     init_from: Location | None = None
-    """Start from the weights and statistics of this run folder or policy file."""
+    """Fine-tune this run, policy file or pretrained:NAME. Unless you set them with it, epsilon stays at its schedule's
+    end, and the learning rate's schedule is divided by 10."""
     data: Locations = setting((), role="logging")
     """Patterns of further files that count as the run's data, such as data/*.csv."""
     label: str | None = setting(None, role="logging", aliases=["exp_name"])
@@ -224,9 +228,9 @@ class Config:
     """Auto is conv for images and mlp for anything else."""
     network_factory: Factory | None = setting(None, fixed=True, aliases=["policy_kwargs", "features_extractor_class"])
     """A function or class that builds your own Gluon HybridBlock, as module:attribute."""
-    hidden_sizes: Sizes | None = setting(None, limit=65_536, fixed=True, needs=[OUR_NETWORK], aliases=["net_arch"])
+    hidden_sizes: Sizes | None = setting(None, limit=65_536, fixed=True, needs=[OUR_DENSE_LAYERS], aliases=["net_arch"])
     """The dense layers' widths. None means 512 for conv, 128 for small images and 64,64 for mlp."""
-    value_hidden_sizes: Sizes | None = setting(None, limit=65_536, fixed=True, needs=[OUR_NETWORK])
+    value_hidden_sizes: Sizes | None = setting(None, limit=65_536, fixed=True, needs=[OUR_DENSE_LAYERS])
     """Other widths for the value, which then has a trunk of its own."""
     conv_filters: Sizes = setting((32, 64, 64), limit=65_536, fixed=True, needs=[IMAGES, CONV, OUR_NETWORK])
     """Each convolution's number of filters."""
@@ -238,9 +242,9 @@ class Config:
     """Residual blocks after the convolutions, each of two 3x3 convolutions as wide as the last."""
     center_pictures: bool = setting(False, shapes_actions=True, needs=[IMAGES, CONV, OUR_NETWORK])
     """The conv network subtracts each image's mean and multiplies by 8. It helps on a plain, bright background."""
-    activation: Activation | None = setting(None, shapes_actions=True, needs=[OUR_NETWORK], aliases=["activation_fn"])
+    activation: Activation | None = setting(None, shapes_actions=True, needs=[OUR_DENSE_LAYERS], aliases=["activation_fn"])
     """None means relu for conv and tanh for mlp."""
-    layer_norm: bool = setting(False, shapes_actions=True, needs=[OUR_NETWORK])
+    layer_norm: bool = setting(False, shapes_actions=True, needs=[OUR_DENSE_LAYERS])
     """Put LayerNorm between each dense layer and its activation."""
     shared_trunk: bool | None = setting(None, fixed=True, needs=[OUR_NETWORK], aliases=["share_features_extractor"])
     """Whether policy and value share their layers. None means true for conv and false for mlp."""
@@ -297,6 +301,8 @@ class Config:
         if unknown:
             suggestion = suggest_setting(unknown[0], cls, field_types(cls))
             raise InputError(f"There is no setting named {unknown[0]}.{suggestion}")
+        if cls.__setattr__ is not _refuse_assignment:  # `dataclass` writes its own, for each subclass too.
+            cls.__setattr__ = _refuse_assignment  # type: ignore[method-assign,assignment]
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -305,8 +311,15 @@ class Config:
             object.__setattr__(self, name, value)
 
     def replace(self: ConfigT, **settings: Any) -> ConfigT:
-        """Return a copy with these `settings` changed."""
-        return dataclasses.replace(self, **settings)
+        """Return a copy with these `settings` changed.
+
+        Adding `init_from` holds epsilon at its schedule's end and divides the learning rate's schedule by 10,
+        unless the same call sets them.
+        """
+        changed = dataclasses.replace(self, **settings)
+        if changed.init_from and not self.init_from:
+            return dataclasses.replace(self, **(_fine_tuning_settings(self) | settings))
+        return changed
 
     def _changed(self: ConfigT, **settings: Any) -> ConfigT:
         """Return a copy that is changed as by flags: `env_kwargs` for the same env add to those that it has."""
@@ -338,6 +351,25 @@ class Config:
 
     def _scheduled_settings(self) -> list[str]:
         return scheduled_settings(type(self))
+
+
+class _AssignmentError(InputError, dataclasses.FrozenInstanceError):
+    pass
+
+
+def _refuse_assignment(config: Config, name: str, value: Any) -> None:
+    setting_name = setting_called(name, type(config)) or name
+    raise _AssignmentError(f"A config cannot be changed in place. Write: config = config.replace({setting_name}=...)")
+
+
+def _fine_tuning_settings(config: Config) -> dict[str, Any]:
+    """Return what replaces the schedules that are meant for a new network, and would wreck a trained one's play."""
+    settings: dict[str, Any] = {}
+    if isinstance(config.epsilon, Schedule):
+        settings["epsilon"] = config.epsilon.end
+    if isinstance(config.learning_rate, Schedule):
+        settings["learning_rate"] = scaled(config.learning_rate, 1 / FINE_TUNING_SLOWDOWN)
+    return settings
 
 
 class Suite:

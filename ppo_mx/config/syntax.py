@@ -58,7 +58,7 @@ def _describe(node: Any, words: list[str]) -> None:
 def _statements_run_on_import(source: bytes) -> list[ast.stmt]:
     statements: list[ast.stmt] = []
     for statement in parse(source).body:
-        if _is_main_block(statement):
+        if is_main_block(statement):
             statements += statement.orelse
         else:
             statements.append(statement)
@@ -71,7 +71,7 @@ def _nodes_run_on_import(source: bytes) -> Iterator[ast.AST]:
         yield from ast.walk(statement)
 
 
-def _is_main_block(statement: ast.stmt) -> TypeGuard[ast.If]:
+def is_main_block(statement: ast.AST) -> TypeGuard[ast.If]:
     """Return whether a statement is `if __name__ == "__main__":`."""
     if not isinstance(statement, ast.If):
         return False
@@ -80,7 +80,7 @@ def _is_main_block(statement: ast.stmt) -> TypeGuard[ast.If]:
 
 def is_in_main_block(source: bytes, line: int) -> bool:
     for statement in parse(source).body:
-        if _is_main_block(statement) and statement.lineno <= line <= (statement.body[-1].end_lineno or 0):
+        if is_main_block(statement) and statement.lineno <= line <= (statement.body[-1].end_lineno or 0):
             return True
     return False
 

@@ -15,7 +15,8 @@ import psutil
 
 from ppo_mx.arrays import OBSERVATIONS
 from ppo_mx.config import references
-from ppo_mx.config.experiment import Experiment
+from ppo_mx.config.experiment import CODE_KEYS, Experiment
+from ppo_mx.config.setting_types import to_flag
 from ppo_mx.config.user_code import CHECKOUT
 from ppo_mx.errors import say
 from ppo_mx.parallel.hardware import core_count, cpu_flags
@@ -147,9 +148,39 @@ def doubts_about_exactness(plan: RunPlan, earlier: RunRecord, start: Mapping[str
     return doubts
 
 
+def announce_origin(experiment: Experiment) -> None:
+    """Print the file that a command loaded, and each setting that differs from what that builds on."""
+    origin = experiment.origin
+    if origin is None:
+        return
+    ignored = experiment.ignored_settings()
+    lines = []
+    for name, value in experiment.to_data().items():
+        if name in CODE_KEYS:
+            continue
+        line = f"  {name} {_shown(value)}"
+        if name not in origin.base_settings:
+            lines.append(line)
+        elif value != origin.base_settings[name]:
+            if name in ignored:
+                line = f"  {name} is ignored by the network_factory"
+            lines.append(f"{line} (was {_shown(origin.base_settings[name])})")
+    if lines:
+        say("\n".join([f"Loaded {origin.path}. Changed from {origin.base}:", *lines]))
+    else:
+        say(f"Loaded {origin.path}. Nothing is changed from {origin.base}.")
+
+
+def _shown(value: Any) -> str:
+    if references.holds_unsaved(value):
+        return references.display_name(to_flag(value))
+    return to_flag(value)
+
+
 def announce_start(experiment: Experiment, folder: RunFolder, start: Mapping[str, Any]) -> None:
     """Print a run's first lines."""
     config = experiment.config
+    announce_origin(experiment)
     action = "Training"
     if start["step"]:
         action = f"Resuming at step {start['step']:,}:"

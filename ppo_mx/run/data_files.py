@@ -19,7 +19,7 @@ from ppo_mx.config import syntax
 from ppo_mx.config.constants import loaded_module
 from ppo_mx.config.user_code import is_installed, is_users
 from ppo_mx.errors import InputError
-from ppo_mx.run_folder.folder import RunFolder, weights_digest
+from ppo_mx.run_folder.folder import RunFolder, expand_path, shipped_agents, weights_digest
 from ppo_mx.run_folder.record import DATA_IN_SETTING
 
 SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/", "/run/")
@@ -130,6 +130,8 @@ class DataFinder:
         if not isinstance(value, str) or not value or "\0" in value:
             return value
         path = Path(os.path.abspath(os.path.expanduser(value)))  # noqa: PTH100, PTH111
+        if value in shipped_agents():
+            path = expand_path(value)
         digest = self._digest_of_named(path)
         if digest is None:
             return value

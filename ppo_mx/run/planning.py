@@ -192,7 +192,8 @@ def _make_record(
     if config.init_from:
         facts["init_from"] = weights_digest(config.init_from)
     library = library_digest(config._suite.source_folder)
-    return dataclasses.replace(record.with_facts(facts), library=library, changes=[], status="running")
+    source = experiment.origin.name if experiment.origin else None
+    return dataclasses.replace(record.with_facts(facts), library=library, changes=[], status="running", source=source)
 
 
 def _env_package(config: Config, env: EnvDescription) -> str:

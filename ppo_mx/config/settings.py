@@ -395,6 +395,14 @@ class Suite:
         """Return what follows the env's name in a run's first line."""
         return ""
 
+    def protocol_name(self) -> str | None:
+        """Return the published protocol by all of whose rules the config plays and scores, if there is one."""
+        return None
+
+    def env_sets(self) -> dict[str, tuple[str, ...]]:
+        """Return the named sets of envs that `--grid env` takes."""
+        return {}
+
     def has_pausable_envs(self) -> bool:
         """Return whether the factory's vector env can step some of its envs alone, so that evaluation may use it."""
         return False

@@ -126,7 +126,9 @@ def export(arguments: list[str], presets: Presets) -> None:
 
 
 def _add_policy_options(parser: Parser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder, pretrained:NAME, or one policy.safetensors.")
+    parser.add_argument(
+        "run", type=Path, metavar="RUN", help="A run folder, pretrained:NAME, or one policy.safetensors."
+    )
     parser.add_argument(
         "--checkpoint",
         choices=["latest", "best"],

@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from ppo_mx.config import references
-from ppo_mx.config.metadata import OUR_NETWORK, fixed_settings, ignored_by_factory, setting_names, settings_of_our_network
+from ppo_mx.config.classes import class_parts, extended_class
+from ppo_mx.config.metadata import (
+    OUR_NETWORK,
+    fixed_settings,
+    ignored_by_factory,
+    setting_names,
+    settings_of_our_network,
+)
 from ppo_mx.config.setting_types import admits, field_types, flag_of, to_flag, to_json
 from ppo_mx.config.settings import Config
 from ppo_mx.config.user_code import SourceFile, UserCode
@@ -93,8 +100,8 @@ class Experiment:
     def code_references(self) -> list[str]:
         """Return the references of the config's class, and of each function or class among the settings."""
         data = self.to_data()
-        values = [data["config_class"]]
-        for name in _code_settings(type(self.config)):
+        values = []
+        for name in ["config_class", *_code_settings(type(self.config))]:
             if isinstance(data[name], list):
                 values += data[name]
             else:
@@ -110,9 +117,6 @@ class Experiment:
     def to_data(self) -> dict[str, Any]:
         """Return the content of config.json."""
         config_class = type(self.config)
-        class_reference = BASE_CLASS
-        if config_class is not Config:
-            class_reference = self._reference("config_class", config_class)
         settings = {}
         for name, setting_type in field_types(config_class).items():
             value = getattr(self.config, name)
@@ -122,13 +126,22 @@ class Experiment:
                 raise InputError(f"{name} is {value!r}, which a run cannot save: {error}.") from None
         data: dict[str, Any] = {
             "suite": self.config._suite.name,
-            "config_class": class_reference,
+            "config_class": self._class_reference(),
             "config_module": self.module,
             "module_files": {name: file.path for name, file in sorted(self.code.files.items())},
         }
         if self.code.constants:
             data["module_values"] = dict(self.code.constants)
         return data | settings
+
+    def _class_reference(self) -> str | list[str]:
+        """Return the reference of the config's class or, if `extend` made that, of each of its parts."""
+        if type(self.config) is Config:
+            return BASE_CLASS
+        parts = [self._reference("config_class", part) for part in class_parts(type(self.config))]
+        if len(parts) == 1:
+            return parts[0]
+        return parts
 
     def _reference(self, setting: str, target: Any) -> str:
         """Return the text by which a run finds a function or class again."""
@@ -175,9 +188,6 @@ class Experiment:
     def from_data(cls, data: Mapping[str, Any], code: UserCode, supplied: Config | None = None) -> "Experiment":
         """Rebuild an experiment, which imports a config class of the user's. `supplied` has the unsaved code."""
         code.search_their_folders()
-        class_reference = data.get("config_class", BASE_CLASS)
-        if not (isinstance(class_reference, str) and references.is_reference(class_reference)):
-            raise InputError(f"config_class must be a 'module:attribute' reference, not {class_reference!r}.")
         settings = {name: value for name, value in data.items() if name not in CODE_KEYS}
         known: dict[int, tuple[Any, str]] = {}
 
@@ -193,11 +203,8 @@ class Experiment:
             known[id(target)] = (target, reference)
             return target
 
-        supplied_class = None if supplied is None else type(supplied)
         with code.importable():
-            config_class = find(class_reference, supplied_class)
-            if not (isinstance(config_class, type) and issubclass(config_class, Config)):
-                raise InputError(f"config_class {class_reference} is not a kind of ppo_mx.Config.")
+            config_class = _find_class(data.get("config_class", BASE_CLASS), supplied, find)
             for name in _code_settings(config_class):
                 value = settings.get(name)
                 if supplied is not None and references.holds_unsaved(value):
@@ -221,7 +228,27 @@ class Experiment:
         return _received, (self.to_data(), self.code, unsaved, self.origin, self.is_as_saved)
 
 
-def _received(data: dict[str, Any], code: UserCode, unsaved: bytes, origin: Origin | None, is_as_saved: bool) -> Experiment:
+def _find_class(saved: Any, supplied: Config | None, find: abc.Callable[[str, Any], Any]) -> type[Config]:
+    """Return the config class that one saved reference names, or that `extend` made from a list of them."""
+    if not (saved and isinstance(saved, list)):
+        saved = [saved]
+    supplied_parts = {}
+    if supplied is not None:
+        supplied_parts = dict(enumerate(class_parts(type(supplied))))
+    config_class = Config
+    for index, reference in enumerate(saved):
+        if not (isinstance(reference, str) and references.is_reference(reference)):
+            raise InputError(f"config_class must be a 'module:attribute' reference, not {reference!r}.")
+        part = find(reference, supplied_parts.get(index))
+        if not (isinstance(part, type) and issubclass(part, Config)):
+            raise InputError(f"config_class {reference} is not a kind of ppo_mx.Config.")
+        config_class = extended_class(config_class, part)
+    return config_class
+
+
+def _received(
+    data: dict[str, Any], code: UserCode, unsaved: bytes, origin: Origin | None, is_as_saved: bool
+) -> Experiment:
     with code.importable():
         references.unsaved.update(cloudpickle.loads(unsaved))
         experiment = Experiment.from_data(data, code)

@@ -66,11 +66,13 @@ def _unread_names(module: ModuleType, tree: ast.Module, used: set[str]) -> Itera
 
 
 def _makes_config(module: ModuleType, node: ast.expr) -> bool:
-    """Return whether an expression calls a config class, or a `replace` with settings."""
+    """Return whether an expression calls a config class, or a config's `replace` or `extend`."""
     if not isinstance(node, ast.Call):
         return False
-    called = ast.unparse(node.func).rpartition(".")[2]
-    if called == "replace":
+    owner, _, called = ast.unparse(node.func).rpartition(".")
+    if called in ("replace", "extend"):
+        if isinstance(vars(module).get(owner), Config):
+            return True
         return any(keyword.arg is None or hasattr(module.config, keyword.arg) for keyword in node.keywords)
     target = vars(module).get(called)
     return called == "Config" or (isinstance(target, type) and issubclass(target, Config))

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from ppo_mx.config import references
+from ppo_mx.config.classes import extended_class
 from ppo_mx.config.metadata import (
     CONTINUOUS_ACTIONS,
     CONV,
@@ -51,6 +53,7 @@ from ppo_mx.config.setting_types import (
     Sizes,
     Wrappers,
     field_types,
+    is_code,
     read_setting,
     scheduled_settings,
 )
@@ -242,7 +245,9 @@ class Config:
     """Residual blocks after the convolutions, each of two 3x3 convolutions as wide as the last."""
     center_pictures: bool = setting(False, shapes_actions=True, needs=[IMAGES, CONV, OUR_NETWORK])
     """The conv network subtracts each image's mean and multiplies by 8. It helps on a plain, bright background."""
-    activation: Activation | None = setting(None, shapes_actions=True, needs=[OUR_DENSE_LAYERS], aliases=["activation_fn"])
+    activation: Activation | None = setting(
+        None, shapes_actions=True, needs=[OUR_DENSE_LAYERS], aliases=["activation_fn"]
+    )
     """None means relu for conv and tanh for mlp."""
     layer_norm: bool = setting(False, shapes_actions=True, needs=[OUR_DENSE_LAYERS])
     """Put LayerNorm between each dense layer and its activation."""
@@ -320,6 +325,27 @@ class Config:
         if changed.init_from and not self.init_from:
             return dataclasses.replace(self, **(_fine_tuning_settings(self) | settings))
         return changed
+
+    def extend(self, config_class: "type[Config] | None" = None, /, **settings: Any) -> Any:
+        """Return a copy with an idea added. It keeps all that this config has, its class included.
+
+        Args:
+            config_class: A subclass of `Config`. The copy gains its new settings.
+            settings: As for `replace`, but a function or class that this config has already cannot be replaced.
+        """
+        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        for name in settings:
+            if is_code(own.get(name)):
+                raise InputError(
+                    f"This config's {name} is {references.display_name(own[name])} already, and the idea would drop "
+                    f"it. Write one {name} that does both, or first take it off with `replace`."
+                )
+        if config_class is None:
+            return self.replace(**settings)
+        if not (isinstance(config_class, type) and issubclass(config_class, Config)):
+            raise InputError(f"extend takes a subclass of ppo_mx.Config, not {config_class!r:.80}.")
+        added = {name: value for name, value in settings.items() if name not in own}  # They may lack a default.
+        return extended_class(type(self), config_class)(**own, **added).replace(**settings)
 
     def _changed(self: ConfigT, **settings: Any) -> ConfigT:
         """Return a copy that is changed as by flags: `env_kwargs` for the same env add to those that it has."""

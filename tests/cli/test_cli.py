@@ -1,6 +1,7 @@
 import ast
 import shlex
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -68,6 +69,8 @@ config = Mine(gamma=0.5)
             "sweep cartpole" + "".join(f" --grid {name} {' '.join(map(str, range(1, 101)))}" for name in LONG_GRID),
             "up to 10,000",
         ),
+        ("train pretrained:cartpol", "Did you mean pretrained:cartpole?"),
+        ("train cartpole --init-from pretrained:cartpol", "Did you mean pretrained:cartpole?"),
         ("report gone", "does not exist"),
         ("resume gone", "gone is not a run folder"),
         ("evaluate .", "no config.json"),
@@ -123,10 +126,16 @@ def test_help(cli, command):
     assert f"ppo-mx {command}" in outcome.out
 
 
+def test_the_version(cli):
+    assert cli("--version") == (0, f"ppo-mx {metadata.version('ppo-mx')}\n", "")
+
+
 def test_help_shows_each_setting_by_topic_with_the_modules_value(cli, tmp_path):
     (tmp_path / "mine.py").write_text(MODULE_WITH_A_SETTING)
     text = " ".join(cli("train", "mine.py", "--help").out.split())
     assert "Targets: --advantage-function" in text
+    everyday = text.partition("Everyday settings:")[2].partition("The run:")[0]
+    assert (everyday.count("(default: "), "--learning-rate" in everyday) == (12, True)
     assert "--gamma X The discount. (default: 0.5)" in text
     assert text.endswith("Your settings: --bonus N Paid in 10% of the steps. (default: 3)")
 
@@ -146,7 +155,8 @@ def test_every_preset_is_listed(cli):
         [file.stem.replace("_", "-"), ast.get_docstring(ast.parse(file.read_text())).splitlines()[0]] for file in files
     ]
     assert [line.split(maxsplit=1) for line in presets.splitlines()] == described
-    assert agents.splitlines()[1:] == sorted(map(str, ROOT.glob("experiments/pretrained/*")))
+    listed = [line.split()[0] for line in agents.splitlines()[1:]]
+    assert sorted(listed) == sorted(f"pretrained:{path.name}" for path in ROOT.glob("experiments/pretrained/*"))
 
 
 @pytest.mark.slow

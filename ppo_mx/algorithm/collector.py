@@ -70,8 +70,8 @@ class Collector:
         self._actors.see(self.envs.reset())
 
     def collect(self, rng: np.random.Generator, epsilon: float, first_step: int) -> Rollout:
-        """Act and step the envs until the rollout is full. `first_step` only serves error messages."""
-        rollout = Rollout(self._horizon, self.inputs, self._config.step_info_keys)
+        """Act and step the envs until the rollout is full."""
+        rollout = Rollout(self._horizon, self.inputs, self._config.step_info_keys, first_step)
         self.episodes = []
         self.inference_seconds = 0.0
         active = list(range(len(self.envs.indices)))

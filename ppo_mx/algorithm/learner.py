@@ -346,7 +346,7 @@ class Learner:
         finally:
             self._remake_batch = None  # It holds the rollout's frames.
 
-    def end_iteration(self, update_metrics: Metrics, explained_variance: float | None) -> dict[str, Any]:
+    def end_iteration(self, update_metrics: Metrics, diagnostics: Mapping[str, Any]) -> dict[str, Any]:
         """Set and return `metrics`. Where losses share a term's name, it is that of the loss that was fitted first."""
         metrics: dict[str, Any] = {}
         for history in self._histories.values():
@@ -354,7 +354,8 @@ class Learner:
                 metrics.setdefault(name, mean)
         metrics.update(self._ranks.mean_by_name(update_metrics))
         metrics["gradient_steps"] = self._gradient_steps
-        metrics["explained_variance"] = explained_variance
+        for name, value in diagnostics.items():
+            metrics.setdefault(name, value)
         self.metrics = metrics
         return metrics
 

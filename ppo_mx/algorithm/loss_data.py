@@ -25,6 +25,7 @@ from ppo_mx.arrays import (
     LossData,
     Tensor,
     is_observation,
+    take,
     ungrouped,
     whole_name,
     zero_scalars,
@@ -40,6 +41,8 @@ from ppo_mx.runtime.model import Function, Model
 from ppo_mx.runtime.optimizers import ShardedOptimizer
 
 KEPT_GRADIENTS = 4  # Each holds an executor's memory.
+KL_ROWS = 32
+KL_ROW_STRIDE = 1_000_003  # A prime, so the rows spread over all times and envs.
 HIDDEN = (SEQUENCE_STARTS, SEQUENCE_POSITIONS, SEQUENCE_ROWS, SEQUENCE_PLACES)
 INPUTS = (OBSERVATIONS, MASKS, STATES, GLOBAL_STATE)
 COLLECTED = ("actions", "old_outputs", "old_values", "old_log_probs", "rewards", "advantages", "value_targets")
@@ -200,23 +203,50 @@ class OldLogProbs:
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self._runtimes: dict[bool, Runtime] = {}
+        self._runtimes: dict[Any, Runtime] = {}
 
     def __call__(self, batch: Mapping[str, Any], epsilon: float) -> np.ndarray:
         inputs = {name: batch[name] for name in ("old_outputs", "actions", MASKS) if name in batch}
         inputs["epsilon"] = np.full(len(batch["actions"]), epsilon, np.float32)
         has_epsilon = epsilon > 0
-        if has_epsilon not in self._runtimes:
-            self._runtimes[has_epsilon] = self._open_runtime(inputs, has_epsilon)
-        return self._runtimes[has_epsilon].outputs(inputs, ["log_probs"])["log_probs"]
 
-    def _open_runtime(self, inputs: Arrays, has_epsilon: bool) -> Runtime:
         def compute(F: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
             return {"log_probs": _log_probs(F, self._agent, tensors["old_outputs"], tensors, has_epsilon)}
 
-        shapes = {name: array.shape[1:] for name, array in inputs.items()}
-        eager = self._agent.config.eager
-        return open_runtime(Model.of_block(Function(compute), shapes, mx.cpu(), eager), eager)
+        key = (has_epsilon, MASKS in inputs)
+        if key not in self._runtimes:
+            self._runtimes[key] = _open_formula(compute, inputs, self._agent.config.eager)
+        return self._runtimes[key].outputs(inputs, ["log_probs"])["log_probs"]
+
+
+class PolicyKl:
+    """Measures how far an update has moved the policy itself. Under a large epsilon, `approx_kl` cannot show that."""
+
+    def __init__(self, agent: Agent, runtime: Runtime) -> None:
+        self._agent = agent
+        self._runtime = runtime
+        self._formula: Runtime | None = None
+
+    def __call__(self, inputs: Arrays, old_outputs: np.ndarray) -> float:
+        """Return the mean KL(old, new) on some of the rows."""
+        rows = np.arange(KL_ROWS) * KL_ROW_STRIDE % len(old_outputs)
+        inputs = take(inputs, rows)
+        outputs = self._runtime.outputs(self._agent.normalize(inputs), ["outputs"])["outputs"]
+        if MASKS in inputs:
+            self._agent.distribution.apply_masks(outputs, inputs[MASKS])
+        pair = {"old": old_outputs[rows], "new": outputs}
+        if self._formula is None:
+            self._formula = _open_formula(self._compute, pair, self._agent.config.eager)
+        return float(self._formula.outputs(pair, ["kl"])["kl"].mean())
+
+    def _compute(self, F: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {"kl": self._agent.distribution.kl(F, tensors["old"], tensors["new"])}
+
+
+def _open_formula(compute: Callable[..., dict[str, Tensor]], inputs: Arrays, eager: bool) -> Runtime:
+    """Return a runtime for a function of `F` and of tensors like these inputs."""
+    shapes = {name: array.shape[1:] for name, array in inputs.items()}
+    return open_runtime(Model.of_block(Function(compute), shapes, mx.cpu(), eager), eager)
 
 
 def _log_probs(F: Any, agent: Agent, outputs: Tensor, samples: Any, has_epsilon: bool) -> Tensor:

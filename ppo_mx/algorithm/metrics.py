@@ -1,6 +1,7 @@
 """What an iteration logs: the count of steps and episodes, and the numbers that a user's functions add."""
 
 import itertools
+import math
 import re
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -116,13 +117,17 @@ def note_missing_info(key: str) -> None:
     say(f"An episode ended with no number in info[{key!r}], so {key}_mean is left empty. Set it in every episode.")
 
 
-def explained_variance(values: np.ndarray, targets: np.ndarray, ranks: Ranks = ALONE) -> float | None:
-    """Return 1 for perfect values, 0 for a constant, and None where the targets do not vary."""
-    _, _, variances = moments(np.stack([targets - values, targets], axis=1), ranks)
-    residual, total = variances
-    if total > 0:
-        return float(1 - residual / total)
-    return None
+def value_metrics(values: np.ndarray, targets: np.ndarray, ranks: Ranks = ALONE) -> dict[str, float | None]:
+    """Return the `value_std`, which is 0 for a dead network, and the `explained_variance`.
+
+    That is 1 for perfect values, 0 for a constant, and None where the targets do not vary.
+    """
+    _, _, variances = moments(np.stack([targets - values, targets, values], axis=1), ranks)
+    of_errors, of_targets, of_values = variances.tolist()
+    explained = None
+    if of_targets > 0:
+        explained = 1 - of_errors / of_targets
+    return {"explained_variance": explained, "value_std": math.sqrt(of_values)}
 
 
 def check_metric_name(name: Any, config: Config, owner: str) -> None:

@@ -18,11 +18,13 @@ from ppo_mx.algorithm.auxiliary import AuxiliaryPhase
 from ppo_mx.algorithm.collector import Collector
 from ppo_mx.algorithm.hooks import Hooks
 from ppo_mx.algorithm.learner import Learner, ppo_update
-from ppo_mx.algorithm.loss_data import OldLogProbs
-from ppo_mx.algorithm.metrics import EpisodeLog, explained_variance
+from ppo_mx.algorithm.loss_data import OldLogProbs, PolicyKl
+from ppo_mx.algorithm.metrics import EpisodeLog, value_metrics
 from ppo_mx.algorithm.minibatches import sequence_fields, sequence_length
+from ppo_mx.algorithm.normalization import running_returns
 from ppo_mx.algorithm.rollout import Rollout, flat, flat_inputs, gae_targets, to_batch, with_fields, with_values
 from ppo_mx.arrays import Batch
+from ppo_mx.config.schedules import value_at
 from ppo_mx.envs.interface import Envs
 from ppo_mx.errors import InputError
 from ppo_mx.parallel.ranks import ALONE, Ranks
@@ -52,6 +54,7 @@ class PPO:
         self._hooks = Hooks(agent, self.learner, ranks)
         self._auxiliary = AuxiliaryPhase()
         self._old_log_probs = OldLogProbs(agent)
+        self._policy_kl = PolicyKl(agent, runtime)
 
     @property
     def step(self) -> int:
@@ -95,14 +98,12 @@ class PPO:
         """Make the advantages, update the network, and then the observation normalisation. Return the metrics."""
         rollout = with_values(rollout, self.agent.values)
         rollout, hook_metrics = self._hooks.run_rollout_hook(rollout)
-        self.agent.update_reward_scale(
-            rollout.rewards, rollout.ended, rollout.valid, self.collector.running_returns, self.ranks
-        )
+        self._update_reward_scale(rollout)
         batch = self.make_batch(rollout)
 
         # An update function may change the batch, so these read it first.
         value_targets = batch.value_targets.copy()
-        explained = explained_variance(batch.old_values, value_targets, self.ranks)
+        diagnostics = value_metrics(batch.old_values, value_targets, self.ranks)
         self._auxiliary.store(self.learner, batch)
 
         remake_batch = partial(self.make_batch, rollout, refresh=True)
@@ -113,12 +114,24 @@ class PPO:
                 update_metrics = self._hooks.run_update_function(batch)
             self._auxiliary.run_if_due(self.learner)
 
-        # Observation normalisation (and any fitted baseline) moves only now, so the update saw what the policy saw.
-        self.agent.update_statistics(flat_inputs(rollout), flat(rollout, rollout.times), value_targets, self.ranks)
+        inputs = flat_inputs(rollout)
+        policy_kl = self._policy_kl(inputs, flat(rollout, rollout.outputs))
+        diagnostics["policy_kl"] = float(self.ranks.sum(policy_kl)) / self.ranks.count
 
-        metrics = self.learner.end_iteration(update_metrics, explained)
+        # Observation normalisation (and any fitted baseline) moves only now, so the update saw what the policy saw.
+        self.agent.update_statistics(inputs, flat(rollout, rollout.times), value_targets, self.ranks)
+
+        metrics = self.learner.end_iteration(update_metrics, diagnostics)
         self._hooks.refuse_shared_names(hook_metrics, metrics)
         return metrics | self.learner.scheduled | hook_metrics
+
+    def _update_reward_scale(self, rollout: Rollout) -> None:
+        """With `scale_rewards`, add the rollout's running returns to the moments that the scale comes from."""
+        if self.agent.reward_scaler:
+            carried = self.collector.running_returns
+            gamma = value_at(self.config.gamma, self.learner.step, self.config.total_steps)
+            returns, carried[:] = running_returns(rollout.rewards, rollout.ended, carried, gamma)
+            self.agent.reward_scaler.update(returns[rollout.valid], self.ranks)
 
     def make_batch(self, rollout: Rollout, refresh: bool = False) -> Batch:
         """Add advantages and value targets to a rollout, and flatten it. With `refresh`, estimate its values again."""

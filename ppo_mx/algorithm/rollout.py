@@ -23,6 +23,7 @@ from ppo_mx.arrays import (
     ungrouped,
 )
 from ppo_mx.config import Config
+from ppo_mx.config.schedules import Schedule, value_at
 from ppo_mx.envs.interface import Steps
 from ppo_mx.errors import InputError
 
@@ -67,10 +68,11 @@ class Rollout(Fields):
     states: np.ndarray
     """With memory, the state before each step. `next_states` has the one after it."""
 
-    def __init__(self, horizon: int, inputs: Arrays, info_keys: Sequence[str] = ()) -> None:
+    def __init__(self, horizon: int, inputs: Arrays, info_keys: Sequence[str] = (), step: int = 0) -> None:
         shape = (horizon, row_count(inputs))
         super().__init__({name: np.zeros(shape, bool) for name in ("terminated", "ended", "valid")})
         self._arrays["rewards"] = np.zeros(shape)
+        self._step = step  # The run's step as the rollout began, at which schedules are read.
         self._input_names = list(inputs)
         # What followed each step whose successor is not the next time's input: at an episode's end, and at the last.
         self._successors: dict[Place, Arrays] = {}
@@ -199,19 +201,15 @@ def gae_targets(rollout: Rollout, config: Config) -> dict[str, np.ndarray]:
 
     Args:
         rollout: Its rewards and values are in the learner's units, and so are the results.
-        config: It reads `gamma`, `gae_lambda`, `value_lambda` and `value_target`.
+        config: It reads `gamma`, `gae_lambda`, `value_lambda` and `value_target`, as any schedules stand.
     """
 
-    def estimate(gae_lambda: float) -> np.ndarray:
-        return gae(
-            rollout.rewards,
-            rollout.values,
-            rollout.next_values,
-            rollout.terminated,
-            rollout.ended,
-            config.gamma,
-            gae_lambda,
-        )
+    gamma = value_at(config.gamma, rollout._step, config.total_steps)
+
+    def estimate(setting: Any) -> np.ndarray:
+        weight = value_at(setting, rollout._step, config.total_steps)
+        terminated = rollout.terminated
+        return gae(rollout.rewards, rollout.values, rollout.next_values, terminated, rollout.ended, gamma, weight)
 
     advantages = estimate(config.gae_lambda)
     if config.value_target == "returns":
@@ -243,6 +241,8 @@ def gae(
         gamma: The discount.
         gae_lambda: With 1, advantage + value is the bootstrapped discounted return.
     """
+    if isinstance(gamma, Schedule) or isinstance(gae_lambda, Schedule):
+        raise InputError('gae takes numbers. Ask for `scheduled`, and pass scheduled["gamma"] and its like.')
     shapes = {array.shape for array in (rewards, values, next_values, terminated, ended)}
     if len(shapes) != 1 or rewards.ndim != 2:
         raise InputError(f"gae takes arrays of one shape (T, N), but these have {shapes}.")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ppo_mx import gae
-from ppo_mx.algorithm.metrics import explained_variance
+from ppo_mx.algorithm.metrics import value_metrics
 from ppo_mx.algorithm.minibatches import standardize
 
 
@@ -45,8 +45,9 @@ def test_standardize(given, expected):
     assert standardize(np.array(given, float)) == pytest.approx(expected)
 
 
-def test_explained_variance():
+def test_value_metrics():
     targets = np.array([0.0, 2.0])
-    assert explained_variance(targets, targets) == 1
-    assert explained_variance(targets / 2, targets) == 0.75
-    assert explained_variance(targets, np.ones(2)) is None
+    assert value_metrics(targets, targets) == {"explained_variance": 1, "value_std": targets.std()}
+    assert value_metrics(targets / 2, targets)["explained_variance"] == 0.75
+    assert value_metrics(targets, np.ones(2))["explained_variance"] is None
+    assert value_metrics(np.full(2, 0.3), targets) == {"explained_variance": pytest.approx(0), "value_std": 0}

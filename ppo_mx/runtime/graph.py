@@ -187,3 +187,27 @@ def with_broadcasting(symbol: Any, shapes: Shapes) -> Any:
             entry["op"] = BROADCASTING.get(entry["op"], entry["op"])
         return mx.sym.load_json(json.dumps(data))
     return symbol
+
+
+def spell_out_frozen_batch_norms(graph: Graph) -> None:
+    """Write each BatchNorm with `use_global_stats` in plain operators, to which its statistics are frozen weights."""
+    for node in graph.nodes():
+        if node.op != "BatchNorm" or node.attrs.get("use_global_stats") not in ("True", "1"):
+            continue
+        inputs, gamma, beta, mean, variance = node.inputs
+        gain = apply("rsqrt", apply("_plus_scalar", variance, scalar=node.attrs.get("eps", 1e-3)))
+        if node.attrs.get("fix_gamma", "True") in ("True", "1"):
+            gamma = apply("ones_like", gamma)
+        gain = apply("elemwise_mul", gain, gamma)
+        shift = apply("elemwise_sub", beta, apply("elemwise_mul", mean, gain))
+
+        axis = int(node.attrs.get("axis", 1))
+        if axis != 1:
+            inputs = apply("SwapAxis", inputs, dim1=1, dim2=axis)
+        outputs = apply("Reshape", inputs, shape=(0, 0, -1))
+        outputs = apply("broadcast_mul", outputs, apply("Reshape", gain, shape=(1, -1, 1)))
+        outputs = apply("broadcast_add", outputs, apply("Reshape", shift, shape=(1, -1, 1)))
+        outputs = apply("reshape_like", outputs, inputs)
+        if axis != 1:
+            outputs = apply("SwapAxis", outputs, dim1=1, dim2=axis)
+        graph.substitute({node.output: outputs})

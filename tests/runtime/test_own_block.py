@@ -1,5 +1,7 @@
 """What a user's block brings is kept, and what would break PPO is refused."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -126,3 +128,25 @@ class Enclosing(Block):
 def test_the_copys_lambdas_and_methods_call_its_own_layers(train):
     fast, eager = (train(str(eager), network_factory=Enclosing, eager=eager, total_steps=32) for eager in (False, True))
     assert weights(eager) == pytest.approx(weights(fast), abs=1e-5)
+
+
+def with_frozen_statistics(num_outputs, axis, scale):
+    norm = nn.BatchNorm(axis, use_global_stats=True, scale=scale, in_channels=2)
+    norm.initialize()
+    norm.running_mean.set_data(mx.nd.array([1, -2]))
+    norm.running_var.set_data(mx.nd.array([4, 9]))
+    trunk = nn.HybridSequential()
+    trunk.add(nn.Dense(4), nn.HybridLambda(lambda F, x: x.reshape((0, 2, 2))), norm)
+    return ActorCritic(num_outputs, lambda: trunk, shared_trunk=True)
+
+
+@pytest.mark.parametrize(("axis", "scale"), [(1, True), (-1, False)])
+def test_batch_norm_with_frozen_statistics_trains_as_in_gluon(cli, train, axis, scale):
+    factory = partial(with_frozen_statistics, axis=axis, scale=scale)
+    fast, eager = (train(str(eager), network_factory=factory, eager=eager, total_steps=32) for eager in (False, True))
+    assert weights(fast) == pytest.approx(weights(eager), abs=1e-5)
+    trained = RunFolder(fast).read_policy()["weights"]
+    assert trained["network.trunk.2.running_var"].tolist() == [4, 9]
+    assert trained["network.trunk.2.beta"].all()
+    if axis == 1:  # MXNet's exporter refuses a negative axis.
+        assert cli("export", fast, "--output=policy.onnx").status == 0

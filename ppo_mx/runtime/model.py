@@ -14,7 +14,7 @@ from ppo_mx.errors import InputError
 from ppo_mx.parallel.hardware import refuse_oversized
 from ppo_mx.runtime import memory
 from ppo_mx.runtime.engine import FlatArrays, mx, reason
-from ppo_mx.runtime.graph import Graph, with_broadcasting
+from ppo_mx.runtime.graph import Graph, spell_out_frozen_batch_norms, with_broadcasting
 
 BYTES_PER_WEIGHT = 64  # Gradients, moments, snapshots, and the SVD of the orthogonal draw.
 TRACED_ROWS = 3
@@ -129,6 +129,7 @@ class Model:
         graph = Graph(symbol)
         for name, node in graph.variables().items():
             node.name = self._paths.get(name, name)
+        spell_out_frozen_batch_norms(graph)
         return graph.symbol()
 
     def still_traces_alike(self) -> bool:
@@ -140,11 +141,13 @@ class Model:
     def _trace_weights(self, parameters: Mapping[str, Any]) -> Shapes:
         """Trace the block into `symbol`, and return the shapes of the weights that it uses."""
         symbol, self.output_names = self.trace()
-        if symbol.list_auxiliary_states():
+        renamed = self.renamed(symbol)
+        if renamed.list_auxiliary_states():
             raise InputError(
-                "The network keeps statistics as BatchNorm does, which breaks PPO's ratio. LayerNorm is safe."
+                "The network keeps statistics as BatchNorm does, which breaks PPO's ratio. "
+                "Use LayerNorm, or freeze the statistics with BatchNorm(use_global_stats=True)."
             )
-        arguments = symbol.list_arguments()
+        arguments = symbol.list_arguments() + symbol.list_auxiliary_states()
         paths = {name: self._paths.get(name, name) for name in arguments if name not in self.input_shapes}
         unknown = sorted(set(paths.values()) - parameters.keys())
         if unknown:
@@ -155,17 +158,18 @@ class Model:
 
         known = {name: shape for name, shape in self._batch_shapes(TRACED_ROWS).items() if name in arguments}
         try:
-            inferred, _, _ = symbol.infer_shape_partial(**known)
+            inferred, _, of_statistics = symbol.infer_shape_partial(**known)
         except mx.MXNetError as error:
             inputs = ", ".join(f"{name} of {shape}" for name, shape in self.input_shapes.items())
             raise InputError(f"The network cannot take {inputs}: {reason(error)}") from None
+        inferred += of_statistics
         shapes = {paths[name]: shape for name, shape in zip(arguments, inferred, strict=True) if name in paths}
         for path, shape in shapes.items():
             if not shape or 0 in shape:
                 raise InputError(f"The shape of {path} cannot be inferred. Give it where the parameter is made.")
             if parameters[path]._data is not None and parameters[path].shape != shape:
                 raise InputError(f"{path} has the shape {parameters[path].shape}, but this run needs {shape}.")
-        self.symbol = self.renamed(symbol)
+        self.symbol = renamed
         return shapes
 
     def _trace_or_run(self, parameters: Mapping[str, Any]) -> Shapes:

@@ -93,6 +93,11 @@ def record(arguments: list[str], presets: Presets) -> None:
     parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="An .mp4 or .gif file.")
     _add_policy_options(parser)
     parser.add_argument("--episodes", default="1", metavar="N", help="How many to play. By default 1.")
+    parser.add_argument(
+        "--observations",
+        action="store_true",
+        help="Show the images that the agent sees beside the game, with a grey tile for each channel.",
+    )
     _add_play_options(parser)
     options = parser.parse(arguments)
     changes = _changed_settings(options)
@@ -103,7 +108,7 @@ def record(arguments: list[str], presets: Presets) -> None:
         from ppo_mx.run.saved import load_agent
 
         saved = load_agent(options.run, options.checkpoint, options.current_code)
-        film(saved, saved.experiment(**changes), draft)
+        film(saved, saved.experiment(**changes), draft, options.observations)
 
 
 def export(arguments: list[str], presets: Presets) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from ctypes.util import find_library
 from pathlib import Path
@@ -25,10 +25,16 @@ from ppo_mx.run.evaluation import Group, naming_evaluation_errors
 from ppo_mx.run.saved import SavedAgent
 
 DEFAULT_FPS = 30
+BORDER = 2
+BORDER_COLOR = (40, 90, 200)  # It shows where a black image ends.
 
 
-def film(saved: SavedAgent, experiment: Experiment, path: Path) -> None:
+def film(saved: SavedAgent, experiment: Experiment, path: Path, shows_observations: bool = False) -> None:
     """Play the policy for `eval_episodes` episodes, and write them to an .mp4 or .gif file."""
+    codec = saved.agent.spaces.observations
+    if shows_observations and not codec.images:
+        raise InputError(f"--observations shows images, and this agent sees none: its space is {codec.space}.")
+    shown_parts = codec.images if shows_observations else []
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if not os.environ.get("DISPLAY") and find_library("OSMesa"):
@@ -38,7 +44,7 @@ def film(saved: SavedAgent, experiment: Experiment, path: Path) -> None:
         is_mujoco = hasattr(env.unwrapped, "mujoco_renderer") or env.metadata.get("is_mujoco")
         if is_mujoco and "DISPLAY" not in os.environ and "MUJOCO_GL" not in os.environ:
             raise InputError("MuJoCo needs OSMesa to draw with no display. On Debian: sudo apt install libosmesa6")
-        frames = _play(saved, experiment, env)
+        frames = _play(saved, experiment, env, shown_parts)
         fps = env.metadata.get("render_fps") or DEFAULT_FPS
         if path.suffix == ".gif":
             _write_gif(frames, fps, path)
@@ -81,8 +87,8 @@ def _is_image(rendered: Any) -> bool:
     return bool(frame.min() >= 0 and frame.max() <= 255)
 
 
-def _play(saved: SavedAgent, experiment: Experiment, env: Any) -> Iterator[np.ndarray]:
-    """Yield the frames of the episodes. In a vector env, the first env plays them all."""
+def _play(saved: SavedAgent, experiment: Experiment, env: Any, shown_parts: Sequence[str]) -> Iterator[np.ndarray]:
+    """Yield the frames of the episodes, beside these parts of the observation. A vector env's first env plays."""
     config = experiment.config
     camera = _Camera()
     env_count = 1
@@ -103,13 +109,50 @@ def _play(saved: SavedAgent, experiment: Experiment, env: Any) -> Iterator[np.nd
     group = Group(saved.agent, open_in_process(experiment, plan, env), quotas, np.random.default_rng(config.seed))
     with naming_evaluation_errors():
         group.reset()
-        while group.active:
-            group.step(group.choose(config.eval_deterministic, config.eval_epsilon))
-            yield from camera.frames
+        seen: list[np.ndarray] = []
+        while True:
+            *endings, latest = camera.frames
             camera.frames.clear()
+            for frame in endings:  # The agent never sees an episode's last frame.
+                yield _side_by_side(frame, seen)
+            seen = [group._actors.inputs[name][0].copy() for name in shown_parts]
+            yield _side_by_side(latest, seen)
+            if not group.active:
+                return
+            group.step(group.choose(config.eval_deterministic, config.eval_epsilon))
+
+
+def _side_by_side(frame: np.ndarray, images: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the env's frame with each of the agent's (channels, height, width) images to its right."""
+    if not images:
+        return frame
+    panels = [frame, *(_tile_channels(image, len(frame)) for image in images)]
+    height = max(len(panel) for panel in panels)
+    padded = [np.pad(panel, ((0, height - len(panel)), (0, 0), (0, 0))) for panel in panels]
+    return np.hstack(padded)
+
+
+def _tile_channels(image: np.ndarray, height: int) -> np.ndarray:
+    """Return a grid of about this height with a grey tile for each channel, from black at the least to white."""
+    channels, tile_height, tile_width = image.shape
+    columns = math.ceil(math.sqrt(channels))
+    rows = math.ceil(channels / columns)
+    zoom = max(round(height / rows / tile_height), 1)  # A whole number keeps every pixel.
+    levels = image.astype(float) - image.min()
+    grey = (levels * 255 / (levels.max() or 1)).astype(np.uint8)
+    grey = grey.repeat(zoom, axis=1).repeat(zoom, axis=2)
+
+    cell_height = tile_height * zoom + BORDER
+    cell_width = tile_width * zoom + BORDER
+    grid = Image.new("RGB", (columns * cell_width + BORDER, rows * cell_height + BORDER), BORDER_COLOR)
+    for index, channel in enumerate(grey):
+        row, column = divmod(index, columns)
+        grid.paste(Image.fromarray(channel), (column * cell_width + BORDER, row * cell_height + BORDER))
+    return np.asarray(grid)
 
 
 def _write_mp4(frames: Iterator[np.ndarray], fps: float, path: Path) -> None:
+    frames = map(_with_even_sides, frames)
     first = next(frames)
     height, width, _ = first.shape
     written = 0
@@ -123,14 +166,19 @@ def _write_mp4(frames: Iterator[np.ndarray], fps: float, path: Path) -> None:
         raise OSError("the video came out incomplete, as when the disk is full")
 
 
+def _with_even_sides(frame: np.ndarray) -> np.ndarray:
+    """Pad a frame as H.264 needs. The encoder would blur it to that size, with a warning."""
+    height, width, _ = frame.shape
+    return np.pad(frame, ((0, height % 2), (0, width % 2), (0, 0)))
+
+
 def _count_frames(path: Path) -> int:
     """Return the number of frames in an MP4 file, or 0 if it cannot be decoded."""
     try:
-        reader = imageio_ffmpeg.read_frames(str(path), output_params=["-s", "2x2"])
-        next(reader)  # The first item describes the video.
-        return sum(1 for _ in reader)
+        frames, _ = imageio_ffmpeg.count_frames_and_secs(path)
     except (OSError, RuntimeError):
         return 0
+    return frames
 
 
 def _write_gif(frames: Iterator[np.ndarray], fps: float, path: Path) -> None:

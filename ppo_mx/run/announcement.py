@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
@@ -15,10 +16,10 @@ import psutil
 
 from ppo_mx.arrays import OBSERVATIONS
 from ppo_mx.config import references
-from ppo_mx.config.experiment import CODE_KEYS, Experiment
+from ppo_mx.config.experiment import CODE_KEYS, Experiment, base_config
 from ppo_mx.config.setting_types import to_flag
 from ppo_mx.config.user_code import CHECKOUT
-from ppo_mx.errors import say
+from ppo_mx.errors import InputError, say
 from ppo_mx.parallel.hardware import core_count, cpu_flags
 from ppo_mx.run.planning import RunPlan
 from ppo_mx.run_folder.folder import RunFolder
@@ -153,18 +154,21 @@ def announce_origin(experiment: Experiment) -> None:
     origin = experiment.origin
     if origin is None:
         return
+    base = origin.base_settings
+    with suppress(InputError):  # The base may be whole only with the changes.
+        base = base | Experiment(base_config(base)._validated()).to_data()  # This fills in what a run would.
     ignored = experiment.ignored_settings()
     lines = []
     for name, value in experiment.to_data().items():
         if name in CODE_KEYS:
             continue
         line = f"  {name} {_shown(value)}"
-        if name not in origin.base_settings:
+        if name not in base:
             lines.append(line)
-        elif value != origin.base_settings[name]:
+        elif value != base[name]:
             if name in ignored:
                 line = f"  {name} is ignored by the network_factory"
-            lines.append(f"{line} (was {_shown(origin.base_settings[name])})")
+            lines.append(f"{line} (was {_shown(base[name])})")
     if lines:
         say("\n".join([f"Loaded {origin.path}. Changed from {origin.base}:", *lines]))
     else:

@@ -9,6 +9,7 @@ EXTRAS = {
     "plot": ["matplotlib>=3.8", "pandas>=2.1", "scipy>=1.15"],
     "video": ["imageio-ffmpeg>=0.5", "pillow>=10", "pygame-ce>=2.5"],
     "tensorboard": ["tensorboardX>=2.6"],
+    "wandb": ["wandb>=0.32"],
     "tune": ["optuna>=4.2,<5", "matplotlib>=3.8", "pandas>=2.1", "scipy>=1.15"],
     "agents": ["pettingzoo>=1.25", "mpe2>=1.2; python_version >= '3.11'"],
     "minigrid": ["minigrid>=3.1"],
@@ -39,7 +40,7 @@ setup(
     python_requires=">=3.10,<3.13",
     packages=find_packages(include=["ppo_mx*", "atari*", "experiments*"]),
     package_data={
-        "ppo_mx": ["py.typed"],
+        "ppo_mx": ["py.typed", "run/published.json"],
         "atari": ["py.typed", "scores.csv"],
         "experiments": ["pretrained/*/*.json", "pretrained/*/*.csv", "pretrained/*/checkpoints/*/*"],
     },

@@ -17,6 +17,7 @@ EXTRAS = {
     "plot": ["matplotlib", "pandas", "scipy"],
     "video": ["imageio_ffmpeg", "PIL", "pygame"],
     "tensorboard": ["tensorboardX"],
+    "wandb": ["wandb"],
     "onnx": ["onnx", "onnxruntime"],
     "tune": ["optuna", "matplotlib", "pandas", "scipy"],
 }

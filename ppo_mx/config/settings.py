@@ -149,16 +149,17 @@ class Config:
     # Targets
     advantage_function: Factory | None = None
     """Your function of (rollout, config) that gives advantages and value targets. None means ppo_mx.gae_targets."""
-    gamma: Fraction = 0.99
+    gamma: ScheduledFraction = 0.99
     """The discount."""
-    gae_lambda: Fraction = 0.95
+    gae_lambda: ScheduledFraction = 0.95
     """The GAE weight: 0 gives one-step advantages, 1 gives Monte Carlo ones."""
     value_target: Literal["gae", "returns"] = "gae"
     """Train values towards GAE + value, or towards the bootstrapped discounted return."""
-    value_lambda: Fraction | None = None
+    value_lambda: ScheduledFraction | None = None
     """The GAE weight in the value targets. None means gae_lambda."""
     fresh_advantages: bool = setting(False, needs=[SEVERAL_EPOCHS])
-    """Before each further epoch, make the values, advantages and value targets again with the present weights."""
+    """Before each further epoch, make the values, advantages and value targets again with the present weights. An
+    update_function gets this from ppo_update, or calls learner.refresh_targets()."""
     standardize_advantages: Literal["minibatch", "rollout", "none"] = setting(
         "minibatch", aliases=["normalize_advantage", "norm_adv"]
     )
@@ -478,10 +479,6 @@ def _check_values(config: Config) -> None:
             )
     if config.value_target == "returns" and config.value_lambda not in (None, 1):
         raise InputError("value_target returns means a value_lambda of 1. Set one of the two.")
-    if config.fresh_advantages and config.update_function is not None:
-        raise InputError(
-            "fresh_advantages would replace an update_function's own. Set it false, and call learner.refresh_targets()."
-        )
     if config.baseline == "fitted" and (config.central_critic or config.auxiliary_interval):
         raise InputError(
             "central_critic and auxiliary_interval are for a network's value, so they cannot go with baseline fitted."

@@ -136,7 +136,7 @@ def test_help_shows_each_setting_by_topic_with_the_modules_value(cli, tmp_path):
     assert "Targets: --advantage-function" in text
     everyday = text.partition("Everyday settings:")[2].partition("The run:")[0]
     assert (everyday.count("(default: "), "--learning-rate" in everyday) == (12, True)
-    assert "--gamma X The discount. (default: 0.5)" in text
+    assert "--gamma X|SCHEDULE The discount. (default: 0.5)" in text
     assert text.endswith("Your settings: --bonus N Paid in 10% of the steps. (default: 3)")
 
 

@@ -139,7 +139,7 @@ def test_a_shipped_agent_goes_on_playing_well(cli):
     outcome = cli("train", "pretrained:cartpole", "--init-from=pretrained:cartpole", *flags)
     assert "  epsilon 0 (was 1,0,20000)\n" in outcome.err
     assert "  learning_rate 0.0001,0 (was 0.001,0)\n" in outcome.err
-    assert set(RunFolder("run").episodes.column("return")) == {500}
+    assert {row["return"] for row in RunFolder("run").episodes.rows()} == {500}
 
 
 def test_fine_tuning_sets_aside_only_the_schedules_that_were_there_before():

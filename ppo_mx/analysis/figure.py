@@ -1,139 +1,213 @@
-"""Drawing learning curves, performance profiles and bars. Each `plot_` function returns a Matplotlib figure."""
+"""Drawing learning curves, performance profiles and bars, at the size at which a paper prints them."""
 
 import functools
+import io
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.rcsetup import cycler
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from ppo_mx.analysis.curves import Curve, Line, Panel
 from ppo_mx.analysis.formats import printable
-from ppo_mx.analysis.runs import UNNAMED, Run
 from ppo_mx.analysis.statistics import FEWEST_SEEDS, Scores, has_enough_seeds, performance_profile, stratified_interval
-from ppo_mx.errors import InputError, say, suggest
-from ppo_mx.run_folder.folder import RunFolder
+from ppo_mx.errors import InputError
 
-Groups = Mapping[str, Sequence[Run]]
-
-AXIS_LABELS = {
+METRIC_LABELS = {
     "return_mean": "training return, last 100 episodes",
     "mean_return": "evaluation return",
     "return": "training return of each episode",
+    "policy_kl": "KL, old to new policy",
+    "approx_kl": "approximate KL",
+    "clip_fraction": "clipped share",
+    "explained_variance": "explained variance",
+    "value_std": "deviation of values",
 }
-MAX_POINTS = 20_000  # of one run's curve
+AXIS_LABELS = {"steps": "steps", "frames": "frames", "time": "wall time, minutes"}
+# In inches: a column of a two-column paper, and the text of a one-column paper.
+COLUMN_WIDTH = 3.25
+TEXT_WIDTH = 5.5
+CHARACTERS_PER_INCH = 15
 GRID_POINTS = 300  # of a mean or a profile
 FEWEST_POINTS_WITHOUT_MARKERS = 10
+LINE_STYLES = ("-", "--", "-.")  # Dots are for unfinished runs.
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A $ in a label is text.
+    "text.usetex": False,
+    "pdf.fonttype": 42,  # TrueType, since publishers refuse the default, Type 3.
+    "ps.fonttype": 42,
     "svg.fonttype": "none",
-    "axes.prop_cycle": cycler(linestyle=["-", "--", ":", "-."]) * matplotlib.rcParamsDefault["axes.prop_cycle"],
+    "savefig.dpi": 250,
+    "font.size": 7,
+    "axes.titlesize": 8,
+    "axes.linewidth": 0.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "lines.linewidth": 1.1,
+    "lines.markersize": 2.5,
+    "grid.alpha": 0.3,
+    "grid.linewidth": 0.5,
 }
 
 
-class Curve(NamedTuple):
-    """One run's values of a metric."""
+class PaperFigure(Figure):
+    """A figure that is saved in our style wherever that happens, and that a notebook shows without pyplot."""
 
-    x: np.ndarray
-    y: np.ndarray
+    def __init__(self, width: float, height: float) -> None:
+        super().__init__(figsize=(width, height), layout="constrained")
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with matplotlib.rc_context(STYLE):
+            super().savefig(*arguments, **options)
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=150)
+        return image.getvalue()
 
 
 @matplotlib.rc_context(STYLE)
-def plot_curves(groups: Groups, metric: str, against: str) -> Figure:
-    """Draw a line for each group on each env. Unfinished runs never share a mean with finished ones."""
-    figure = Figure(figsize=(7, 4))
-    axes = figure.subplots()
-    legend = {}
-    for name, runs in _split_into_lines(groups).items():
-        curves = _read_curves(name, runs, metric, against)
-        line = draw(axes, curves)
-        legend[line] = f"{name} ({_describe_seeds(len(curves), len(runs), metric)})"
-    if not any(np.size(line.get_xdata()) for line in axes.lines):
-        raise _missing_metric_error(groups, metric)
-    _label_axes(axes, metric, against)
-    _add_legend(axes, legend)
+def plot_panels(panels: Sequence[Panel], methods: Sequence[str], against: str, width: float | None = None) -> Figure:
+    """Draw the panels over one legend. A method has one colour in all, by its place in `methods`."""
+    if width is None:
+        width = COLUMN_WIDTH if len(panels) == 1 else TEXT_WIDTH
+    if not 2 <= width <= 50:
+        raise InputError(f"The width is in inches, and must lie between 2 and 50, not {width}.")
+    env_count = len({panel.env for panel in panels})
+    has_one_metric = env_count == len(panels)
+    columns = _count_columns(len(panels), env_count, width)
+    rows = math.ceil(len(panels) / columns)
+    panel_height = min(0.85 * width / columns, 1.9)
+    figure = PaperFigure(width, rows * panel_height + 0.3)
+
+    shares_metric_label = has_one_metric and rows > 1
+    if shares_metric_label:
+        figure.supylabel(_metric_label(panels[0].metric, rows * panel_height), size="medium")
+    shares_title = env_count == 1
+    if shares_title:
+        figure.suptitle(_wrap(panels[0].env, width - 0.5), size=STYLE["axes.titlesize"])
+    styles = {method: _style(index) for index, method in enumerate(methods)}
+    for index, panel in enumerate(panels):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        for line, curves in panel.lines.items():
+            draw(axes, curves, _line_style(line, styles))
+        _set_ticks(axes, against, tick_count=min(max(int(2 * width / columns), 2), 6))
+        if not shares_title:
+            axes.set_title(_wrap(panel.env, width / columns))
+        if not has_one_metric or (index == 0 and not shares_metric_label):
+            axes.set_ylabel(_metric_label(panel.metric, panel_height))
+        if index + columns >= len(panels):
+            axes.set_xlabel(AXIS_LABELS[against])
+    _add_curve_legend(figure, panels, styles)
     return figure
 
 
-@matplotlib.rc_context(STYLE)
-def plot_panels(groups: Groups) -> Figure:
-    """Draw the training return of each group's finished runs, with a panel for each env."""
-    envs = _envs_of(groups)
-    columns = min(len(envs), max(3, math.ceil(math.sqrt(len(envs)))))
-    rows = math.ceil(len(envs) / columns)
-    figure = Figure(figsize=(4 * columns, 3 * rows))
-    figure.subplots_adjust(hspace=0.5, wspace=0.35)
-    panels = {}
-    for number, env in enumerate(envs, start=1):
-        panels[env] = figure.add_subplot(rows, columns, number, title=printable(env))
-        _label_axes(panels[env], "return_mean", "steps")
-
-    legend = {}
-    for name, runs in groups.items():
-        seed_counts = set()
-        # Every panel gets a line, even an empty one, so that a group has one colour in all.
-        for env, axes in panels.items():
-            finished = [run for run in runs if run.env == env and run.is_finished]
-            line = draw(axes, _read_curves(name, finished, "return_mean", "steps"))
-            seed_counts.add(len(finished))
-        seeds = " or ".join(str(count) for count in sorted(seed_counts - {0}))
-        legend[line] = f"{name} (seeds: {seeds or 0})"
-    bottom_left = figure.axes[(rows - 1) * columns]
-    _add_legend(bottom_left, legend)
-    return figure
+def _count_columns(panel_count: int, env_count: int, width: float) -> int:
+    """Return how many panels stand side by side. Many envs get smaller panels, so that they fit on a page."""
+    narrowest = min(max(6.5 / math.sqrt(panel_count), 0.9), 1.5)
+    most = max(int(width / narrowest), 1)
+    if 1 < env_count <= most:  # Each metric then has a row.
+        return env_count
+    rows = math.ceil(panel_count / most)
+    return math.ceil(panel_count / rows)
 
 
-@matplotlib.rc_context(STYLE)
-def plot_profiles(by_scale: Mapping[str, Mapping[str, Scores]]) -> Figure:
-    """Draw each method's performance profile, with a panel for each scale."""
-    figure = Figure(figsize=(7 * len(by_scale), 4))
-    for number, (scale, methods) in enumerate(by_scale.items(), start=1):
-        axes = figure.add_subplot(1, len(by_scale), number, xlabel=scale, ylabel="fraction of runs above it")
-        all_scores = np.concatenate([np.concatenate(scores) for scores in methods.values()])
-        margin = 0.05 * (np.ptp(all_scores) or 1)
-        thresholds = np.linspace(all_scores.min() - margin, all_scores.max() + margin, GRID_POINTS)
-        profile = functools.partial(performance_profile, thresholds=thresholds)
-        legend = {}
-        for name, scores in methods.items():
-            line = axes.plot(thresholds, profile(scores))[0]
-            legend[line] = name
-            if has_enough_seeds(scores):
-                low, high = stratified_interval(profile, scores, resamples=1000)
-                axes.fill_between(thresholds, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
-        _add_legend(axes, legend)
-    return figure
+def _style(index: int) -> dict[str, Any]:
+    colors = matplotlib.color_sequences["tab10"]
+    turn, place = divmod(index, len(colors))
+    return {"color": colors[place], "linestyle": LINE_STYLES[turn % len(LINE_STYLES)]}
 
 
-@matplotlib.rc_context(STYLE)
-def plot_fractions(fractions: Mapping[str, float], meaning: str) -> Figure:
-    """Draw a bar for each name, from the top down, on an axis from 0 to 1."""
-    figure = Figure(figsize=(6, 1 + 0.4 * len(fractions)))
-    axes = figure.subplots()
-    axes.barh(list(fractions), list(fractions.values()))
-    axes.invert_yaxis()
-    axes.set(xlabel=meaning, xlim=(0, 1))
-    return figure
+def _line_style(line: Line, styles: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    if line.is_finished:
+        return styles[line.method]
+    return styles[line.method] | {"linestyle": ":"}
 
 
-@matplotlib.rc_context(STYLE)
-def save(figure: Figure, path: Path) -> None:
-    """Write a figure in the format that the path's suffix names."""
-    figure.savefig(path, dpi=130, bbox_inches="tight")
+def _set_ticks(axes: Axes, against: str, tick_count: int) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(tick_count, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(tick_count + 1, steps=[1, 2, 5, 10]))
+    if against != "time":
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.tick_params(labelsize=6, length=2, width=0.5, pad=2)
+    axes.set_xlim(left=0)
+    axes.grid(True)
 
 
-def draw(axes: Axes, curves: Sequence[Curve]) -> Line2D:
-    """Draw the runs' mean and band where all have data, and each run alone elsewhere. Return the main line."""
-    if not curves:
-        return axes.plot([], [])[0]
+def _metric_label(metric: str, inches: float) -> str:
+    return _wrap(METRIC_LABELS.get(metric, metric), inches)
+
+
+def _wrap(text: str, inches: float) -> str:
+    return textwrap.fill(printable(text), int(inches * CHARACTERS_PER_INCH), break_on_hyphens=False)
+
+
+def _add_curve_legend(figure: Figure, panels: Sequence[Panel], styles: Mapping[str, dict[str, Any]]) -> None:
+    """Name each line with its number of seeds, and say what the bands are."""
+    seed_counts: dict[Line, set[int]] = {}
+    for panel in panels:
+        for line, curves in panel.lines.items():
+            seed_counts.setdefault(line, set()).add(len(curves))
+    entries = {}
+    for method in styles:
+        for line in (Line(method, True), Line(method, False)):
+            if line in seed_counts:
+                entries[Line2D([], [], **_line_style(line, styles))] = _describe_line(line, seed_counts[line])
+    _add_legend(figure, entries, _describe_bands(set().union(*seed_counts.values())))
+
+
+def _describe_line(line: Line, seed_counts: Collection[int]) -> str:
+    seeds = f"{max(seed_counts)} seeds"
+    if len(seed_counts) > 1:
+        seeds = f"{min(seed_counts)} to {seeds}"
+    elif max(seed_counts) == 1:
+        seeds = "1 seed"
+    if line.is_finished:
+        return f"{line.method} ({seeds})"
+    return f"{line.method}, unfinished ({seeds})"
+
+
+def _describe_bands(seed_counts: Collection[int]) -> str:
+    counts = [count for count in seed_counts if count > 1]
+    if not counts:
+        return ""
+    if max(counts) < FEWEST_SEEDS:
+        return "Line: mean of the seeds. Band: their range."
+    if min(counts) >= FEWEST_SEEDS:
+        return "Line: mean of the seeds. Band: 95% bootstrap interval."
+    return f"Line: mean of the seeds. Band: 95% bootstrap interval, or the range of under {FEWEST_SEEDS} seeds."
+
+
+def _add_legend(figure: Figure, entries: Mapping[Line2D, str], title: str) -> None:
+    """Put a legend below the panels, in as many columns as fit, and make the figure taller by its height."""
+    width, height = figure.get_size_inches()
+    labels = [_wrap(label, width - 0.5) for label in entries.values()]
+    entry_width = max(len(label) for label in labels) / CHARACTERS_PER_INCH + 0.5
+    # The texts are set afterwards, since Matplotlib would hide a label that begins with an underscore.
+    legend = figure.legend(
+        list(entries),
+        ["x"] * len(labels),
+        loc="outside lower center",
+        ncols=max(min(int(width / entry_width), len(labels)), 1),
+        title=_wrap(title, width + 0.4),
+        frameon=False,
+    )
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
+    figure.set_figheight(height + legend.get_window_extent().height / figure.dpi)
+
+
+def draw(axes: Axes, curves: Sequence[Curve], style: Mapping[str, Any]) -> None:
+    """Draw the runs' mean and band where all have data, and each run alone elsewhere."""
     if len(curves) == 1:
-        return _draw_line(axes, *curves[0])
+        _draw_line(axes, *curves[0], style)
+        return
 
     first = max(x[0] for x, _ in curves)
     last = min(x[-1] for x, _ in curves)
@@ -142,22 +216,20 @@ def draw(axes: Axes, curves: Sequence[Curve]) -> Line2D:
     if len(points) > GRID_POINTS:
         points = points[np.linspace(0, len(points) - 1, GRID_POINTS).astype(int)]
     values = np.array([np.interp(points, x, y) for x, y in curves])
-    line = _draw_line(axes, points, values.mean(axis=0))
+    _draw_line(axes, points, values.mean(axis=0), style)
     low, high = _band(values)
-    axes.fill_between(points, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+    axes.fill_between(points, low, high, color=style["color"], alpha=0.2, linewidth=0)
 
     for x, y in curves:
         for outside in (x <= first, x >= last):
             if outside.sum() > 1:
-                axes.plot(x[outside], y[outside], color=line.get_color(), linestyle=line.get_linestyle(), linewidth=0.5)
-    return line
+                axes.plot(x[outside], y[outside], linewidth=0.4, **style)
 
 
-def _draw_line(axes: Axes, x: np.ndarray, y: np.ndarray) -> Line2D:
-    line = axes.plot(x, y)[0]
+def _draw_line(axes: Axes, x: np.ndarray, y: np.ndarray, style: Mapping[str, Any]) -> None:
+    line = axes.plot(x, y, **style)[0]
     if len(x) < FEWEST_POINTS_WITHOUT_MARKERS:
         line.set_marker("o")
-    return line
 
 
 def _band(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -171,115 +243,35 @@ def _band(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return stratified_interval(mean_curve, [np.arange(len(values))], resamples=1000)
 
 
-def _envs_of(groups: Groups) -> list[str]:
-    envs: set[str] = set()
-    for runs in groups.values():
-        envs.update(run.env for run in runs)
-    return sorted(envs)
+@matplotlib.rc_context(STYLE)
+def plot_profiles(by_scale: Mapping[str, Mapping[str, Scores]]) -> Figure:
+    """Draw each method's performance profile, with a panel for each scale."""
+    figure = PaperFigure(TEXT_WIDTH, 2.4)
+    entries: dict[Line2D, str] = {}
+    title = ""
+    for number, (scale, methods) in enumerate(by_scale.items(), start=1):
+        axes = figure.add_subplot(1, len(by_scale), number, xlabel=scale, ylabel="fraction of runs above it")
+        all_scores = np.concatenate([np.concatenate(scores) for scores in methods.values()])
+        margin = 0.05 * (np.ptp(all_scores) or 1)
+        thresholds = np.linspace(all_scores.min() - margin, all_scores.max() + margin, GRID_POINTS)
+        profile = functools.partial(performance_profile, thresholds=thresholds)
+        for name, scores in methods.items():
+            line = axes.plot(thresholds, profile(scores), **_style(len(entries)))[0]
+            entries[line] = name
+            if has_enough_seeds(scores):
+                low, high = stratified_interval(profile, scores, resamples=1000)
+                axes.fill_between(thresholds, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+                title = "Band: 95% bootstrap interval."
+    _add_legend(figure, entries, title)
+    return figure
 
 
-def _split_into_lines(groups: Groups) -> dict[str, list[Run]]:
-    """Split the groups by env, and by whether a run has finished. The keys are names for the legend."""
-    has_several_envs = len(_envs_of(groups)) > 1
-    lines: dict[str, list[Run]] = {}
-    for group, runs in groups.items():
-        for run in runs:
-            words = []
-            if group != UNNAMED:
-                words.append(group)
-            if has_several_envs:
-                words.append(f"env={run.env}")
-            name = "  ".join(words) or run.env
-            if not run.is_finished:
-                name += ", unfinished"
-            lines.setdefault(name, []).append(run)
-    return lines
-
-
-def _describe_seeds(drawn: int, total: int, metric: str) -> str:
-    """Say how many runs a line shows, what its band is, and how many runs it lacks."""
-    if drawn >= FEWEST_SEEDS:
-        text = f"{drawn} seeds: mean and 95% interval"
-    elif drawn > 1:
-        text = f"{drawn} seeds: mean and range"
-    elif drawn == 1:
-        text = "1 seed"
-    else:
-        text = "no seed"
-    if drawn < total:
-        text += f"; {total - drawn} more with no {metric} yet"
-    return text
-
-
-def _label_axes(axes: Axes, metric: str, against: str) -> None:
-    axes.set_ylabel(AXIS_LABELS.get(metric, metric))
-    if against == "steps":
-        axes.set_xlabel("steps")
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    else:
-        axes.set_xlabel("wall time, minutes")
-    axes.grid(alpha=0.3)
-
-
-def _add_legend(axes: Axes, labels: Mapping[Line2D, str]) -> None:
-    """Put a legend below the axes."""
-    # The texts are set afterwards, since Matplotlib would hide a label that begins with an underscore.
-    placeholders = ["x"] * len(labels)
-    legend = axes.legend(
-        list(labels), placeholders, loc="upper left", bbox_to_anchor=(0, -0.2), frameon=False, fontsize="small"
-    )
-    for text, label in zip(legend.get_texts(), labels.values(), strict=True):
-        text.set_text(textwrap.fill(printable(label), 90))
-
-
-def _read_curves(name: str, runs: Sequence[Run], metric: str, against: str) -> list[Curve]:
-    """Return a curve for each run that has logged the metric, and say how many have not."""
-    curves = []
-    for run in runs:
-        curve = _read_curve(run.folder, metric, against)
-        if curve is not None:
-            curves.append(curve)
-    if len(curves) < len(runs):
-        say(f"{printable(name)}: {len(runs) - len(curves)} of {len(runs)} runs have no {metric} yet.")
-    return curves
-
-
-def _read_curve(folder: RunFolder, metric: str, against: str) -> Curve | None:
-    """Read a metric from the first of the run's tables that holds it."""
-    for table in (folder.metrics, folder.evaluations, folder.episodes):
-        steps, values = table.column(metric)
-        if len(steps) == 0:
-            continue
-        x = _downsample(steps)
-        if against == "time":
-            x = _minutes_at(folder, x)
-        return Curve(x, _downsample(values))
-    return None
-
-
-def _downsample(values: np.ndarray) -> np.ndarray:
-    """Average neighbours, where there are more points than an image can show."""
-    starts = np.arange(0, len(values), len(values) // MAX_POINTS + 1)
-    counts = np.diff(starts, append=len(values))
-    return np.add.reduceat(values, starts) / counts
-
-
-def _minutes_at(folder: RunFolder, steps: np.ndarray) -> np.ndarray:
-    logged_steps, seconds = folder.metrics.column("wall_seconds")
-    if len(seconds) == 0:
-        raise InputError(f"{folder.metrics.path} has no wall_seconds.")
-    return np.interp(steps, np.append(0, logged_steps), np.append(0, seconds)) / 60
-
-
-def _missing_metric_error(groups: Groups, metric: str) -> InputError:
-    """Explain that no run has a value of the metric, which may be misspelt."""
-    columns = []
-    for runs in groups.values():
-        for run in runs:
-            for table in run.folder.tables:
-                columns += table.header()
-    known = list(dict.fromkeys(columns))
-    has_logged_nothing = set(known) <= {"step", "return", "length", "mean_return"}
-    if has_logged_nothing or metric in known:
-        return InputError(f"No run has logged a value of {metric} yet.")
-    return InputError(f"There is no metric {metric!r}.{suggest(metric, known)} The runs have: {', '.join(known)}.")
+@matplotlib.rc_context(STYLE)
+def plot_fractions(fractions: Mapping[str, float], meaning: str) -> Figure:
+    """Draw a bar for each name, from the top down, on an axis from 0 to 1."""
+    figure = PaperFigure(TEXT_WIDTH, 0.6 + 0.25 * len(fractions))
+    axes = figure.subplots()
+    axes.barh(list(fractions), list(fractions.values()))
+    axes.invert_yaxis()
+    axes.set(xlabel=meaning, xlim=(0, 1))
+    return figure

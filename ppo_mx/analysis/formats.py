@@ -19,6 +19,7 @@ LATEX_ESCAPES = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
 } | {sign: "\\" + sign for sign in "&%$#_{}"}
 
 
@@ -30,11 +31,8 @@ def printable(value: Any) -> str:
 def as_text(frame: pd.DataFrame) -> str:
     """Return a table for the terminal, with its columns aligned on the left."""
     cells = _escaped_cells(frame, printable)
-    for column in cells:
-        width = cells[column].str.len().max()
-        cells[column] = cells[column].str.ljust(width + 2)
-    lines = cells.to_string(index=False, header=False).split("\n")
-    return "\n".join(line.rstrip() for line in lines)
+    padded = [cells[column].str.ljust(cells[column].str.len().max()) for column in cells]
+    return "\n".join("   ".join(row).rstrip() for row in zip(*padded, strict=True))
 
 
 def as_csv(frame: pd.DataFrame) -> str:
@@ -54,16 +52,21 @@ def as_markdown(frame: pd.DataFrame) -> str:
 
 
 def as_latex(frame: pd.DataFrame) -> str:
-    """Return a table as a `tabular` that needs no package."""
+    """Return a table as a `tabular` with the rules of the booktabs package."""
     header, *rows = _escaped_cells(frame, _escape_latex).agg(" & ".join, axis="columns")
     alignment = "l" + "r" * (len(frame.columns) - 1)
-    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", rf"{header} \\", r"\hline"]
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", rf"{header} \\", r"\midrule"]
     lines += [rf"{row} \\" for row in rows]
-    lines += [r"\hline", r"\end{tabular}"]
+    lines += [r"\bottomrule", r"\end{tabular}"]
     return "\n".join(lines)
 
 
-WRITERS = {"text": as_text, "csv": as_csv, "markdown": as_markdown, "latex": as_latex}
+def as_latex_note(text: str) -> str:
+    """Return a paragraph in small type, to stand under a table."""
+    return rf"\par\smallskip{{\footnotesize\raggedright\noindent {_escape_latex(text)}\par}}\smallskip"
+
+
+WRITERS = {"text": as_text, "markdown": as_markdown}
 
 
 def _escaped_cells(frame: pd.DataFrame, escape: Callable[[Any], str]) -> pd.DataFrame:
@@ -85,5 +88,6 @@ def _escape_markdown(cell: Any) -> str:
 
 def _escape_latex(cell: Any) -> str:
     text = printable(cell).translate(str.maketrans(LATEX_ESCAPES))
-    # After the \\ that ends a row, a bracket or a star would be read as its option.
-    return re.sub(r"^[\[*]", r"{\g<0>}", text)
+    text = re.sub(r"-(?=-)", "-{}", text)  # Two hyphens would become a dash.
+    # After a rule or the \\ that ends a row, a bracket or a star would be read as its option.
+    return re.sub(r"^\s*([\[*])", r"{\1}", text)

@@ -8,17 +8,23 @@ import numpy as np
 import pandas as pd
 
 from ppo_mx.analysis import formats, statistics
-from ppo_mx.analysis.runs import TRAINING, UNNAMED, Run, Score, describe, differing, pool, read_scores, split
+from ppo_mx.analysis.pooling import UNNAMED, Pooling
+from ppo_mx.analysis.runs import TRAINING, Run, Score, describe, differing, read_scores, split
 from ppo_mx.analysis.statistics import ATARI_3_VAL, ATARI_5, Estimate, Reference, estimate
 from ppo_mx.errors import InputError, suggest
 
-LONGEST_NAME = 100
 MEAN_RETURN = "mean return"
 RAW_SCALE = "score"
 STALLING_GAME = "DoubleDunk"  # Its random and human scores are so close that stalling alone is far above both.
-RESULT_COLUMNS = ["step", "mean_return", "standard_error", "episodes", "capped"]
+RESULT_COLUMNS = ["step", "mean_return", "standard_error", "episodes", "capped", "cut"]
 SCORE_COLUMNS = ["method", "env", "seed", *RESULT_COLUMNS, "shows", "finished", "folder"]
-SUMMARY_COLUMNS = ["measure", "env", "method", "seeds", "value", "low", "high", "shows", "episodes", "capped"]
+SUMMARY_COLUMNS = ["measure", "env", "method", "seeds", "value", "low", "high", "shows", "episodes", "capped", "cut"]
+AGGREGATES = {
+    "interquartile mean": statistics.pooled_interquartile_mean,
+    "mean": statistics.mean_of_envs,
+    "median": statistics.median_of_envs,
+}
+FORMATS = ("text", "csv", "markdown", "latex")
 
 Row = dict[str, Any]
 
@@ -27,39 +33,27 @@ class Report:
     """The scores of many runs as frames, and the tables that are printed from them.
 
     Attributes:
-        methods: The runs that count, by the name of their method.
         scores: A row for each score. Rows with the same `method`, `env` and `shows` are seeds of one mean.
         left_out: Why any runs or files do not count.
     """
 
     def __init__(
         self,
-        runs: Mapping[Run, str | None],
+        pooling: Pooling,
         score_file: str | None = None,
-        references: Mapping[str, Reference | None] | None = None,
+        references: Mapping[str, Reference] | None = None,
         baseline: str | None = None,
         each_run: bool = False,
     ) -> None:
-        """`runs` is as `read_runs` returns it. With `each_run` no mean is taken, so unfinished runs stay in."""
+        """With `each_run` no mean is taken, so unfinished runs stay in."""
         self._each_run = each_run
-        self.left_out: list[str] = []
-        candidates = [run for run in runs if not run.record.is_selection]
-        if len(candidates) < len(runs):
-            count = len(runs) - len(candidates)
-            self.left_out.append(f"a study's selection runs ({count}), whose scores chose the settings")
-        scores = {run: self._read_scores(run, score_file) for run in candidates}
-        scored = {run: runs[run] for run in candidates if scores[run]}
-        pooling = pool(scored, unscored=[run for run in candidates if not scores[run] and runs[run] is None])
-        self.left_out += pooling.left_out
-        self._notes = pooling.notes
-
-        self.methods: dict[str, list[Run]] = {}
-        self._full_names: dict[str, str] = {}
+        self._pooling = pooling
+        self.left_out = list(pooling.left_out)
         method_of: dict[Score, str] = {}
-        for full_name, members in pooling.methods.items():
-            name = self._add_method(full_name, members, is_users_name=runs[members[0]] is not None)
-            for run in members:
-                method_of |= dict.fromkeys(scores[run], name)
+        for name, runs in pooling.methods.items():
+            for run in runs:
+                method_of |= dict.fromkeys(self._read_scores(run, score_file), name)
+        self._methods = list(dict.fromkeys(method_of.values()))
 
         task_of = _name_tasks(method_of)
         self.scores = _score_frame(method_of, task_of)
@@ -73,7 +67,11 @@ class Report:
         if not run.is_finished and not self._each_run:
             self.left_out.append(f"{path} is unfinished, at step {step:,} of {run.settings['total_steps']:,}")
             return []
-        scores, reasons = read_scores(run, score_file)
+        try:
+            scores, reasons = read_scores(run, score_file)
+        except InputError as damage:
+            self.left_out.append(str(damage).rstrip("."))
+            return []
         self.left_out += reasons
         if not scores and not run.is_finished:
             return [Score(run, TRAINING, {"step": step})]
@@ -81,19 +79,9 @@ class Report:
             self.left_out.append(f"{path} has no {score_file or 'score'}")
         return scores
 
-    def _add_method(self, full_name: str, runs: list[Run], is_users_name: bool) -> str:
-        """Add a method and return its name in the tables, which is a number if its differences are too many."""
-        name = full_name
-        if len(full_name) > LONGEST_NAME and not is_users_name:
-            name = f"method {len(self.methods) + 1}"
-            self._notes.append(f"{name}: {full_name}")
-        self.methods[name] = runs
-        self._full_names[name] = full_name
-        return name
-
     def _choose_baselines(self, baseline: str | None) -> list[str]:
         """Return the methods that the others are compared with. Two methods are each other's."""
-        names = list(self.methods)
+        names = self._methods
         if baseline is not None:
             if baseline not in names:
                 raise InputError(f"No method is named {baseline!r}. They are: {', '.join(names)}.")
@@ -116,6 +104,7 @@ class Report:
             row["seeds"] = len(seeds)
             row["episodes"] = seeds["episodes"].sum(min_count=1)
             row["capped"] = seeds["capped"].sum(min_count=1)
+            row["cut"] = seeds["cut"].sum(min_count=1)
             rows.append(row)
         return _summary_frame(rows)
 
@@ -132,10 +121,12 @@ class Report:
                     measures |= _atari_medians(means, scores)
                 for measure, value in measures.items():
                     rows.append(_summary_row(measure, method, shows, Estimate(value)))
-            if normalized:
-                middle = estimate(statistics.pooled_interquartile_mean, list(normalized.values()))
-                measure = f"interquartile mean of the {scale}"
-                rows.append(_summary_row(measure, method, f"{shows}, on {', '.join(normalized)}", middle))
+            for name, statistic in AGGREGATES.items():
+                # The mean and the median over one env of raw scores would repeat its mean return.
+                if normalized and (scale != RAW_SCALE or statistic is statistics.pooled_interquartile_mean):
+                    middle = estimate(statistic, list(normalized.values()))
+                    on_envs = f"{shows}, on {', '.join(normalized)}"
+                    rows.append(_summary_row(f"{name} of the {scale}", method, on_envs, middle))
         for baseline in self._baselines:
             rows += self._compare_with(baseline)
         return _summary_frame(rows)
@@ -143,10 +134,9 @@ class Report:
     def _compare_with(self, baseline: str) -> list[Row]:
         """Return the probability that each other method beats the baseline, on the envs that the two share."""
         rows = []
-        of_baseline = self.scores[self.scores["method"] == baseline]
-        for method, shows, scores in self._comparable_scores():
-            ours = _returns_by_env(scores)
-            theirs = _returns_by_env(of_baseline[of_baseline["shows"] == shows])
+        returns = {(method, shows): _returns_by_env(scores) for method, shows, scores in self._comparable_scores()}
+        for (method, shows), ours in returns.items():
+            theirs = returns.get((baseline, shows), {})
             shared = [env for env in ours if env in theirs]
             if method == baseline or not shared:
                 continue
@@ -189,24 +179,64 @@ class Report:
 
     # Text
 
-    def table(self, form: str = "text") -> str:
-        """Return the report as text, csv, markdown or latex. Each form names what is left out."""
-        left_out = list(self.left_out)
-        if not self._each_run:
-            left_out += self._envs_without_reference()
-        if form == "csv":
-            return formats.as_csv(self._csv_frame(left_out))
+    def summary(self) -> pd.DataFrame:
+        """Return all numbers in one frame."""
+        if self._each_run:
+            return self._listed_scores()
+        frame = pd.concat([self.means, self.aggregates], ignore_index=True)
+        frame["settings"] = frame["method"].map(self._pooling.full_names)
+        return frame
+
+    def omissions(self) -> list[str]:
+        """Return the runs, files and envs that do not count, each with the reason."""
+        if self._each_run:
+            return self.left_out
+        return self.left_out + self._envs_without_reference()
+
+    def text(self, form: str) -> str:
+        """Return the report in one of FORMATS. Each names what is left out."""
+        if form not in FORMATS:
+            raise InputError(f"The format must be one of {', '.join(FORMATS)}, not {form!r}.")
+        left_out = self.omissions()
+        if form == "csv":  # What is left out follows the numbers, in the first column and in `shows`.
+            frame = self.summary()
+            reasons = pd.DataFrame({frame.columns[0]: "left out", "shows": left_out})
+            return formats.as_csv(pd.concat([frame, reasons], ignore_index=True))
         if self._each_run:
             tables = [self._run_table()]
         else:
-            tables = [self._mean_table(), self._aggregate_table()]
+            tables = [self._mean_table(is_brief=form == "latex"), self._aggregate_table()]
+        if form == "latex":
+            return self._latex(tables, left_out)
         tables.append(pd.DataFrame({"left out": left_out}))
         write = formats.WRITERS[form]
         return "\n\n".join(write(table) for table in tables if not table.empty)
 
+    def _latex(self, tables: Sequence[pd.DataFrame], left_out: Sequence[str]) -> str:
+        """Return the tables as narrow as a paper needs them: the long texts of `shows` become notes under each."""
+        parts = [r"% Needs \usepackage{booktabs}"]
+        for table in tables:
+            if table.empty:
+                continue
+            position = list(table.columns).index("shows")  # A method may have that name too.
+            shows = table.iloc[:, position]
+            notes = list(shows.unique())
+            narrow = table.iloc[:, [index for index in range(table.shape[1]) if index != position]].copy()
+            if len(notes) > 1:
+                marks = {note: f"({number})" for number, note in enumerate(notes, start=1)}
+                narrow.insert(narrow.shape[1], "note", shows.map(marks), allow_duplicates=True)
+                notes = [f"{mark} {note}" for note, mark in marks.items()]
+            text = f"Scores: {'; '.join(notes)}."
+            if table is tables[0] and not self._each_run:
+                seed_counts = " or ".join(str(count) for count in sorted(self.means["seeds"].unique()))
+                text += f" Seeds: {seed_counts}{_describe_episodes(self.scores)}."
+            parts += [formats.as_latex(narrow), formats.as_latex_note(text), ""]
+        parts += [formats.as_latex_note(f"Left out: {reason}.") for reason in left_out]
+        return "\n".join(parts).rstrip()
+
     def notes(self) -> list[str]:
         """Return what a reader should know beside the tables."""
-        notes = list(self._notes)
+        notes = list(self._pooling.notes)
         seed_counts = self.scores.groupby(["method", "shows", "env"]).size()
         if not self._each_run and (seed_counts < statistics.FEWEST_SEEDS).any():
             notes.append(f"A number with under {statistics.FEWEST_SEEDS} seeds has no interval.")
@@ -217,6 +247,8 @@ class Report:
             capped = [f"{env} ({count:,})" for env, count in by_env["capped"].sum().items() if count]
             if capped:
                 notes.append(f"A time limit ended episodes of {method} on {', '.join(capped)}.")
+            if scores["cut"].sum():
+                notes.append(f"eval_max_steps cut episodes of {method} short, so their returns are partial.")
         return [formats.printable(note) for note in notes]
 
     def _envs_without_reference(self) -> list[str]:
@@ -226,16 +258,6 @@ class Report:
             envs += [env for env in scores["env"] if env not in normalized]
         reason = "is in no interquartile mean, as it has no reference scores. Give them with --reference"
         return [f"{env} {reason}" for env in dict.fromkeys(envs)]
-
-    def _csv_frame(self, left_out: Sequence[str]) -> pd.DataFrame:
-        """Return all numbers in one frame. What is left out follows, in the first column and in `shows`."""
-        if self._each_run:
-            frame = self._listed_scores()
-        else:
-            frame = pd.concat([self.means, self.aggregates], ignore_index=True)
-            frame["settings"] = frame["method"].map(self._full_names)
-        reasons = pd.DataFrame({frame.columns[0]: "left out", "shows": left_out})
-        return pd.concat([frame, reasons], ignore_index=True)
 
     def _listed_scores(self) -> pd.DataFrame:
         listed = self.scores.drop(columns=["finished", "folder"])
@@ -248,6 +270,8 @@ class Report:
             text = _format_number(score.mean_return, decimals=1)
             if pd.notna(score.standard_error):
                 text += f" +- {score.standard_error:,.1f}"
+            if pd.notna(score.cut) and score.cut:
+                text += f", {score.cut} cut short"
             row = {"method": score.method, "env": score.env, "seed": score.seed, "steps": _format_number(score.step)}
             row["score"] = text
             row["episodes"] = _format_number(score.episodes)
@@ -256,14 +280,25 @@ class Report:
             rows.append(row)
         return pd.DataFrame(rows)
 
-    def _mean_table(self) -> pd.DataFrame:
-        """Return the first table. Its heading names only those kinds of spread that it holds."""
+    def _mean_table(self, is_brief: bool = False) -> pd.DataFrame:
+        """Return the first table. Its heading names only those kinds of spread that it holds.
+
+        If it `is_brief`, a cell has its number of seeds only if those differ, and no other count.
+        """
         means = self.means.sort_values("env", kind="stable")
         seeds_of = self.scores.groupby(["method", "shows", "env"])
+        has_unequal_seeds = means["seeds"].nunique() > 1
         cells = []
         for mean in means.itertuples():
             seeds = seeds_of.get_group((mean.method, mean.shows, mean.env))
-            cells.append(_describe_mean(Estimate(mean.value, mean.low, mean.high), seeds))
+            cell = _describe_mean(Estimate(mean.value, mean.low, mean.high), seeds)
+            if not is_brief or has_unequal_seeds:
+                cell += f" n={len(seeds)}"
+            if not is_brief:
+                cell += _describe_episodes(seeds)
+            if pd.notna(mean.cut) and mean.cut:
+                cell += f", {mean.cut} cut short"
+            cells.append(cell)
         heading = MEAN_RETURN
         has_interval = means["low"].notna()
         if has_interval.any():
@@ -287,7 +322,7 @@ class Report:
             return frame[[key, "method", "cell", "shows"]].rename(columns={"cell": heading})
         rows = frame[[key, "shows"]].drop_duplicates()
         cells = frame.pivot(index=[key, "shows"], columns="method", values="cell")
-        cells = cells.reindex(index=pd.MultiIndex.from_frame(rows), columns=list(self.methods)).fillna("-")
+        cells = cells.reindex(index=pd.MultiIndex.from_frame(rows), columns=self._methods).fillna("-")
         cells.index.names = [f"{key}: {heading}", "shows"]
         return cells.reset_index(allow_duplicates=True)
 
@@ -316,35 +351,58 @@ def _env_arguments(run: Run, changes: Mapping[str, Any]) -> dict[str, Any]:
 
 def _score_frame(method_of: Mapping[Score, str], task_of: Mapping[Score, str]) -> pd.DataFrame:
     """Return a row for each score. `shows` holds all that sets it apart, so equal texts mean equal protocols."""
-    varied = differing([score.rules for score in method_of])
+    shows = _describe_scores(list(method_of))
     rows = []
     for scores in split(method_of, method_of.get):
         for score in sorted(scores, key=lambda score: (task_of[score], score.run.record.seed)):
-            shows = score.shows
-            names = [name for name in score.rules if name in varied or name in score.changes or name == "trained_on"]
-            if names:
-                shows += f" ({', '.join(describe(score.rules, names))})"
             row = {name: score.result.get(name) for name in RESULT_COLUMNS}
             row["method"] = method_of[score]
             row["env"] = task_of[score]
             row["seed"] = score.run.record.seed
-            row["shows"] = shows
+            row["shows"] = shows[score]
             row["finished"] = score.run.is_finished
-            row["folder"] = score.run.folder.path
+            row["folder"] = str(score.run.folder.path)
             rows.append(row)
     frame = pd.DataFrame(rows, columns=SCORE_COLUMNS)
     frame = frame.astype({"seed": object, "mean_return": float, "standard_error": float, "finished": bool})
-    return frame.astype({"step": "Int64", "episodes": "Int64", "capped": "Int64"})
+    return frame.astype({"step": "Int64", "episodes": "Int64", "capped": "Int64", "cut": "Int64"})
 
 
-def _find_references(task_of: Mapping[Score, str], given: Mapping[str, Reference | None]) -> dict[str, Reference]:
+def _describe_scores(all_scores: Sequence[Score]) -> dict[Score, str]:
+    """Say what each score shows, under which protocol, and which rules set it apart that no such name stands for."""
+    texts = {}
+    for scores in split(all_scores, lambda score: score.protocol):
+        protocol = scores[0].protocol
+        varied = differing([score.rules for score in (scores if protocol else all_scores)])
+        for score in scores:
+            text = score.shows
+            changed = {*score.changes, "trained_on"}
+            if protocol:
+                text += _describe_protocol(score)
+                changed -= set(score.run.setting_names("protocol"))
+            names = [name for name in score.rules if name in varied or name in changed]
+            if names:
+                text += f" ({', '.join(describe(score.rules, names))})"
+            texts[score] = text
+    return texts
+
+
+def _describe_protocol(score: Score) -> str:
+    if score.shows == TRAINING:  # Those episodes follow its rules of the game, but not of the score.
+        return f", trained under the {score.protocol} protocol"
+    if score.protocol != score.run.config._suite.protocol_name():
+        return f", scored but not trained under the {score.protocol} protocol"
+    return f", under the {score.protocol} protocol"
+
+
+def _find_references(task_of: Mapping[Score, str], given: Mapping[str, Reference]) -> dict[str, Reference]:
     """Return the reference of each task that has one: the user's for its env, or else a published one."""
-    envs = {score.env: score.run.config for score in task_of}
-    for env, reference in given.items():
-        if env not in envs or reference is None:
+    envs = {score.env: score.run for score in task_of}
+    for env in given:
+        if env not in envs:
             hint = suggest(env, envs)
             raise InputError(f"--reference takes ENV=LOW:HIGH for an env of these runs, not {env!r}.{hint}")
-    by_env = {env: given.get(env) or statistics.published_reference(config, env) for env, config in envs.items()}
+    by_env = {env: given.get(env) or statistics.published_reference(run.config, env) for env, run in envs.items()}
     references = {}
     for score, task in task_of.items():
         reference = by_env[score.env]
@@ -381,7 +439,7 @@ def _summary_row(measure: str, method: str, shows: str, value: Estimate) -> Row:
 def _summary_frame(rows: Sequence[Row]) -> pd.DataFrame:
     frame = pd.DataFrame(rows, columns=SUMMARY_COLUMNS)
     frame = frame.astype({"env": object, "value": float, "low": float, "high": float})
-    return frame.astype({"seeds": "Int64", "episodes": "Int64", "capped": "Int64"})
+    return frame.astype({"seeds": "Int64", "episodes": "Int64", "capped": "Int64", "cut": "Int64"})
 
 
 def _format_number(number: Any, decimals: int = 0) -> str:
@@ -397,11 +455,16 @@ def _format_estimate(value: Estimate) -> str:
 
 
 def _describe_mean(mean: Estimate, seeds: pd.DataFrame) -> str:
-    """Return a mean with its interval or else its seeds' range, and the numbers of seeds and episodes."""
+    """Return a mean with its interval or else its seeds' range."""
     text = _format_estimate(mean)
     if len(seeds) > 1 and pd.isna(mean.low):
         text += f" ({seeds['mean_return'].min():.2f} to {seeds['mean_return'].max():.2f})"
-    text += f" n={len(seeds)}"
+    return text
+
+
+def _describe_episodes(seeds: pd.DataFrame) -> str:
+    """Return how many episodes each seed played, and how many a time limit ended, with a leading comma."""
+    text = ""
     episodes = seeds["episodes"].fillna(0)
     if episodes.min() > 0:
         counts = str(episodes.min())

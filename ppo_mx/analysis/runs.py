@@ -1,31 +1,28 @@
-"""Finding runs, reading their scores, and pooling seeds. Every table and plot pools by comparing the runs' records."""
+"""Finding runs, and reading their records and scores."""
 
 import json
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ppo_mx.config import Config
-from ppo_mx.config.experiment import base_config, with_defaults
+from ppo_mx.config.experiment import base_config
 from ppo_mx.config.metadata import Role, setting_names
 from ppo_mx.config.setting_types import to_flag
-from ppo_mx.config.syntax import digest_of
 from ppo_mx.errors import InputError
 from ppo_mx.run_folder.checkpoints import POLICY, stated_checksum
 from ppo_mx.run_folder.files import Table
-from ppo_mx.run_folder.folder import RunFolder, expand_path
-from ppo_mx.run_folder.record import DATA_IN_SETTING, RunRecord, env_name
+from ppo_mx.run_folder.folder import CONFIG, PRETRAINED, RECORD, SHIPPED_AGENTS, PathLike, RunFolder, expand_path
+from ppo_mx.run_folder.record import RunRecord, env_name
 
 LAST = "evaluation of the last weights"
 BEST = "evaluation of the best checkpoint"
 TRAINING = "last training episodes"
 RECENT_EPISODES = 100  # as in the metric return_mean
-UNNAMED = "ppo"
-MOST_LISTED_FILES = 5
 
 Facts = Mapping[str, Any]
 Item = TypeVar("Item")
@@ -41,8 +38,8 @@ class Run:
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Run":
-        record = folder.read_record()
-        return cls(folder, record, with_defaults(folder.read_settings()))
+        settings = folder.read_full_settings()
+        return cls(folder, folder.read_record(settings), settings)
 
     @cached_property
     def config(self) -> Config:
@@ -61,25 +58,46 @@ class Run:
     def is_finished(self) -> bool:
         return self.record.status == "finished"
 
+    @property
+    def source(self) -> str | None:
+        """The name of the shipped agent that it is, or of the preset or the module that it was started from."""
+        if self.folder.path.parent == SHIPPED_AGENTS:
+            return PRETRAINED + self.folder.path.name
+        return self.record.source or self.settings.get("config_module")
+
+    def status(self) -> str:
+        """Return the record's status, or "killed" if it says "running" and no process holds the lock."""
+        if self.record.status != "running" or self.folder.is_locked:
+            return self.record.status
+        latest = self.folder.read_record(self.settings).status  # The run may have ended since we read its record.
+        if latest == "running" and not self.folder.is_locked:
+            return "killed"
+        return latest
+
     def setting_names(self, *roles: Role) -> list[str]:
         return setting_names(type(self.config), *roles)
 
 
-def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
-    """Return the runs in the given folders, at any depth. Files that a shell pattern caught are skipped."""
+def _find_runs(paths: Sequence[PathLike]) -> list[Path]:
+    """Return the run folders in the given folders, at any depth. Files that a shell pattern caught are skipped."""
     found = []
     for given in paths:
         path = expand_path(given).resolve()
+        if not path.exists():
+            raise InputError(f"{path} is not a run folder: it does not exist.")
         if not path.is_file():
             # A folder with no run stays in the list, so that reading it says what is wrong with it.
             found += _find_runs_below(path, parents=()) or [path]
     if not found:
         raise InputError("Name at least one run folder.")
-    return [RunFolder(path) for path in dict.fromkeys(found)]
+    return found
 
 
 def _find_runs_below(path: Path, parents: tuple[Path, ...]) -> list[Path]:
-    if RunFolder(path).holds_run:
+    try:
+        if (path / CONFIG).is_file() or (path / RECORD).is_file():
+            return [path]
+    except PermissionError:
         return [path]
     if path in parents:  # A link has led back up.
         return []
@@ -96,154 +114,39 @@ def _natural_order(path: Path) -> list[Any]:
     return parts
 
 
-def read_runs(paths: Sequence[Path], named_paths: Mapping[str, Sequence[Path]]) -> dict[Run, str | None]:
-    """Read the runs under all the paths, each with the name of the user's group that it is in, if any."""
+def read_runs(
+    paths: Sequence[PathLike], named_paths: Mapping[str, Sequence[PathLike]]
+) -> tuple[dict[Run, str | None], list[str]]:
+    """Return the runs under all the paths, each with any name of the user's group, and why any cannot be read."""
     names: dict[Path, str | None] = {}
     for name, group_paths in named_paths.items():
-        for folder in find_runs(group_paths):
-            if names.setdefault(folder.path, name) != name:
-                raise InputError(f"{folder.path} is in two groups: {names[folder.path]} and {name}.")
+        for path in _find_runs(group_paths):
+            if names.setdefault(path, name) != name:
+                raise InputError(f"{path} is in two groups: {names[path]} and {name}.")
     if paths or not named_paths:
-        for folder in find_runs(paths):
-            names.setdefault(folder.path, None)
-    return {Run.read(RunFolder(path)): name for path, name in names.items()}
+        for path in _find_runs(paths):
+            names.setdefault(path, None)
 
-
-# Pooling
-
-
-@dataclass
-class Pooling:
-    """The runs of each method, with what was left out, and notes on what differs."""
-
-    methods: dict[str, list[Run]] = field(default_factory=dict)
-    left_out: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def add(self, name: str, runs: Sequence[Run]) -> None:
-        """Add a method. A seed counts once on each env: the run that got furthest, and then the first."""
-        counted = []
-        for repeats in split(runs, lambda run: [run.env, run.record.seed]):
-            kept = min(repeats, key=_precedence)
-            counted.append(kept)
-            for run in repeats:
-                if run is not kept:
-                    self.left_out.append(f"{run.folder.path} repeats seed {run.record.seed} of {kept.folder.path}")
-        unique_name = name
-        number = 1
-        while unique_name in self.methods:
-            number += 1
-            unique_name = f"{name} ({number})"
-        self.methods[unique_name] = counted
-
-
-def _precedence(run: Run) -> tuple[int, bool, str, int]:
-    """Return a sort key for the runs of one seed. Of two copies of a run, the one with more scores comes first."""
-    return -run.record.step, not run.is_finished, run.record.started, -len(run.folder.score_paths())
-
-
-def pool(runs: Mapping[Run, str | None], unscored: Sequence[Run] = ()) -> Pooling:
-    """Gather runs into methods. A run with a name joins that group, and the others are pooled by their records.
-
-    The `unscored` runs join no method. They only affect names, so that a grid point keeps its name if another fails.
-    """
-    pooling = Pooling()
-    grouped = [run for run, name in runs.items() if name is not None]
-    for members in split(grouped, runs.get):
-        name = str(runs[members[0]])
-        pooling.add(name, members)
-        differences = _differing_on_one_env(members)
-        if differences:
-            pooling.notes.append(f"{name} pools runs that differ in {_list_differences(members, differences)}.")
-
-    others = [run for run, name in runs.items() if name is None]
-    for members in split(others, lambda run: run.record.label):
-        label = members[0].record.label
-        methods = _split_into_methods(members)
-        naming_facts = _distinguishing_facts(members + [run for run in unscored if run.record.label == label])
-        for method in methods:
-            pooling.add(_name_method(method, naming_facts), method)
-        if len(methods) > 1:
-            subject = "Runs"
-            if label:
-                subject = f"Runs labelled {label}"
-            differences_text = _list_differences(members, _distinguishing_facts(members))
-            pooling.notes.append(f"{subject} are kept apart, as they differ in {differences_text}.")
-    return pooling
-
-
-def _split_into_methods(runs: Sequence[Run]) -> list[list[Run]]:
-    """Split runs of one label, or of none, so that the runs of a method on each env have equal facts."""
-    if runs[0].record.label:
-        candidates = [list(runs)]  # A label lets a method have its own settings on each env.
-    else:
-        candidates = split(runs, _method_facts)
-    methods = []
-    for candidate in candidates:
-        methods += _split_by_facts(candidate, _differing_on_one_env(candidate))
-    return methods
-
-
-def _distinguishing_facts(runs: Sequence[Run]) -> list[str]:
-    """Return the names of the facts that keep runs of one label, or of none, apart."""
-    names = _differing_on_one_env(runs)
-    if not runs[0].record.label:
-        names += differing([_method_facts(run) for run in runs])
-    return list(dict.fromkeys(names))
-
-
-def _name_method(runs: Sequence[Run], facts: Sequence[str]) -> str:
-    """Name a method by its label, and by those of the facts that all its runs share."""
-    varied = differing([run.facts for run in runs])
-    words = _describe_run(runs[0], [name for name in facts if name not in varied])
-    if runs[0].record.label:
-        words.insert(0, runs[0].record.label)
-    return "  ".join(words) or UNNAMED
-
-
-def _method_facts(run: Run) -> dict[str, Any]:
-    return run.record.method | {"library": run.record.library}
-
-
-def _split_by_facts(runs: Sequence[Run], names: Sequence[str]) -> list[list[Run]]:
-    return split(runs, lambda run: _select(run.facts, names))
-
-
-def _differing_on_one_env(runs: Sequence[Run]) -> list[str]:
-    """Return the facts in which any two runs on the same env differ."""
-    names = []
-    for same_env in split(runs, lambda run: run.env):
-        names += differing([run.facts for run in same_env])
-    return list(dict.fromkeys(names))
-
-
-def _describe_run(run: Run, names: Sequence[str]) -> list[str]:
-    """Return `name=value` for some of a run's facts, in a form that is short enough for a legend."""
-    shown = {}
-    for name, value in _select(run.facts, names).items():
-        if name in ("code", "data") and isinstance(value, dict) and value:
-            value = digest_of(value)
-        elif name == "changes" and isinstance(value, list):
-            value = [f"{to_flag(change['values'])}@{change['step']}" for change in value] or None
-        shown[name] = value
-    if "data" in names:
-        # The record holds the contents of a file that a setting names, but a reader knows it by its path.
-        for name, value in run.facts.items():
-            if DATA_IN_SETTING in _as_key(value) and name in run.settings:
-                shown[name] = run.settings[name]
-    return describe(shown, shown)
-
-
-def _list_differences(runs: Sequence[Run], names: Sequence[str]) -> str:
-    """List facts by name. For the code and the data, say which files differ."""
-    words = []
-    for name in names:
-        values: list[Any] = [run.facts.get(name) for run in runs]
-        if name in ("code", "constants", "data") and all(isinstance(value, dict) for value in values):
-            words.append(f"{name} ({', '.join(differing(values)[:MOST_LISTED_FILES])})")
+    runs = {}
+    damage = []
+    for path, group in names.items():
+        try:
+            run = Run.read(RunFolder(path))
+        except InputError as error:
+            damage.append(str(error))
+        except OSError as error:
+            damage.append(f"{path} cannot be read: {error.strerror}.")
         else:
-            words.append(name)
-    return ", ".join(words)
+            if run.record.damage:
+                damage.append(run.record.damage)
+            else:
+                runs[run] = group
+    if not runs:
+        raise InputError(damage[0])
+    return runs, [reason.rstrip(".") for reason in damage]
+
+
+# Comparing facts
 
 
 def split(items: Iterable[Item], key: Callable[[Item], Any]) -> list[list[Item]]:
@@ -269,15 +172,17 @@ def differing(all_facts: Sequence[Facts]) -> list[str]:
 
 def describe(facts: Facts, names: Iterable[str]) -> list[str]:
     """Return `name=value` for each of the names that `facts` has."""
-    return [f"{name}={to_flag(value)}" for name, value in _select(facts, names).items()]
+    return [f"{name}={to_flag(value)}" for name, value in select(facts, names).items()]
 
 
-def _select(facts: Facts, names: Iterable[str]) -> dict[str, Any]:
+def select(facts: Facts, names: Iterable[str]) -> dict[str, Any]:
     return {name: facts[name] for name in names if name in facts}
 
 
 def _as_key(value: Any) -> str:
-    return json.dumps(value, sort_keys=True)
+    if isinstance(value, dict | list):
+        return json.dumps(value, sort_keys=True)
+    return repr(value)  # many times faster
 
 
 # Scores
@@ -298,7 +203,7 @@ class Score:
         """How the scored episodes differ from those that the run's own settings, code and data give."""
         origin = self.result.get("origin", {})
         trained = self.run.record.current_facts()
-        played = _select(origin.get("protocol", {}), self.run.setting_names("protocol"))
+        played = select(origin.get("protocol", {}), self.run.setting_names("protocol"))
         if "deterministic" in self.result:
             played["eval_deterministic"] = self.result["deterministic"]
         played |= self.result.get("changed_settings", {})
@@ -314,13 +219,25 @@ class Score:
         return self.run.env
 
     @cached_property
+    def protocol(self) -> str | None:
+        """The name of the protocol whose rules the episodes followed, if it has one."""
+        changes = select(self.changes, self.run.setting_names("task", "protocol"))
+        if not changes:
+            return self.run.config._suite.protocol_name()
+        try:
+            return self.run.config.replace(**changes)._suite.protocol_name()
+        except InputError:  # The score's file has been edited.
+            return None
+
+    @cached_property
     def rules(self) -> dict[str, Any]:
         """The protocol and the changes. Scores on several envs share an aggregate only if these are equal."""
         names = self.run.setting_names("protocol")
         if self.shows == TRAINING:
             names = [name for name in names if not name.startswith("eval_")]
-        rules = _select(self.run.record.current_facts(), names) | self.changes
+        rules = select(self.run.record.current_facts(), names) | self.changes
         rules.pop("env", None)
+        rules.pop("protocol", None)  # It only stands for other rules.
         if self.env != self.run.env:
             rules["trained_on"] = self.run.env
         return rules
@@ -426,7 +343,9 @@ def _last_training_episodes(run: Run) -> list[Score]:
 
 def _row_at(table: Table, step: int, column: str) -> dict[str, Any] | None:
     """Return the row at a step, if it has a value in the column."""
-    for row in table.rows():
+    last_row = table.last_row()
+    rows = [last_row] if last_row.get("step") == step else table.rows()
+    for row in rows:
         value = row.get(column)
         if row["step"] != step or value is None:
             continue

@@ -20,7 +20,7 @@ ATARI_5 = {
 }
 ATARI_3_VAL = {"Assault": 0.335253, "MsPacman": 0.423638, "YarsRevenge": 0.191618}
 FEWEST_SEEDS = 5  # With fewer, a bootstrap interval is little more than their range, and far too narrow.
-RESAMPLES_PER_CHUNK = 100
+CHUNKS = 10  # of the resamples, which saves memory
 GIVEN_SCALE = "normalised score"
 HUMAN_SCALE = "human-normalised score"
 
@@ -46,12 +46,25 @@ def pooled_interquartile_mean(scores: Scores) -> Any:
     return stats.trim_mean(np.concatenate(scores, axis=-1), 0.25, axis=-1)
 
 
+def mean_of_envs(scores: Scores) -> Any:
+    """Return the mean over the envs of each env's mean, as Atari papers do."""
+    return np.mean([seeds.mean(axis=-1) for seeds in scores], axis=0)
+
+
+def median_of_envs(scores: Scores) -> Any:
+    """Return the median over the envs of each env's mean, as Atari papers do."""
+    return np.median([seeds.mean(axis=-1) for seeds in scores], axis=0)
+
+
 def probability_of_improvement(ours: Scores, theirs: Scores) -> Any:
     """Return the chance, on a random env, that a run of ours beats a run of theirs. A tie counts half."""
     chances = []
     for our_seeds, their_seeds in zip(ours, theirs, strict=True):
-        signs = np.sign(our_seeds[..., :, None] - their_seeds[..., None, :])
-        chances.append((signs.mean(axis=(-2, -1)) + 1) / 2)
+        # Mann and Whitney's U counts the pairs that we win by ranks, where listing them would take quadratic time.
+        our_count = our_seeds.shape[-1]
+        ranks = stats.rankdata(np.concatenate([our_seeds, their_seeds], axis=-1), axis=-1)
+        wins = ranks[..., :our_count].sum(axis=-1) - our_count * (our_count + 1) / 2
+        chances.append(wins / (our_count * their_seeds.shape[-1]))
     return np.mean(chances, axis=0)
 
 
@@ -75,10 +88,10 @@ def stratified_interval(statistic: Callable[..., Any], *methods: Scores, resampl
     rng = np.random.default_rng(0)
 
     def resample(scores: Scores) -> Scores:
-        return [rng.choice(seeds, (RESAMPLES_PER_CHUNK, len(seeds))) for seeds in scores]
+        return [rng.choice(seeds, (resamples // CHUNKS, len(seeds))) for seeds in scores]
 
     chunks = []
-    for _ in range(resamples // RESAMPLES_PER_CHUNK):
+    for _ in range(CHUNKS):
         resampled = [resample(scores) for scores in methods]
         chunks.append(statistic(*resampled))
     low, high = np.percentile(np.concatenate(chunks), [2.5, 97.5], axis=0)
@@ -126,20 +139,24 @@ def published_reference(config: Config, env: str) -> Reference | None:
     return Reference(*scores, scale=HUMAN_SCALE)
 
 
-def parse_references(words: Sequence[str], flag: str) -> dict[str, Reference | None]:
+def given_reference(env: str, ends: Any) -> Reference:
+    """Return the user's two scores for an env as a reference, or refuse them."""
+    try:
+        low, high = (float(end) for end in ends)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise InputError(f"{env} needs two scores, with LOW under HIGH, as in Hopper-v5=0:3500. Got: {ends}")
+    return Reference(low, high)
+
+
+def parse_references(words: Sequence[str]) -> dict[str, Reference | None]:
     """Read the values of a flag, each of which is `ENV=LOW:HIGH`, or `ENV` alone."""
     references: dict[str, Reference | None] = {}
     for word in words:
-        if "=" not in word:
+        if "=" in word:
+            env, _, ends = word.rpartition("=")
+            references[env.strip()] = given_reference(env, ends.split(":"))
+        else:
             references[word] = None
-            continue
-        env, _, ends = word.rpartition("=")
-        error = InputError(f"{flag} takes ENV=LOW:HIGH, with LOW under HIGH, as in Hopper-v5=0:3500. Got: {word}")
-        try:
-            low, high = (float(end) for end in ends.split(":"))
-        except ValueError:
-            raise error from None
-        if not -math.inf < low < high < math.inf:
-            raise error
-        references[env.strip()] = Reference(low, high)
     return references

@@ -3,6 +3,7 @@
 A trial is Optuna's: one choice of values. It is tried by one run on each of the study's envs.
 """
 
+import json
 import math
 import os
 import warnings
@@ -36,6 +37,7 @@ from ppo_mx.errors import InputError, RunError, say
 from ppo_mx.run_folder.files import locked
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.run_folder.migrations import upgrade_study
+from ppo_mx.run_folder.record import UNKNOWN, RunRecord
 
 STUDY_NAME = "ppo_mx"
 ERROR_KEY = "fault"  # of a failed trial's message, in the journal and in trials.csv
@@ -93,6 +95,41 @@ class Study:
         if self.optuna.user_attrs.get("space", search) != search:
             raise InputError(f"{folder} holds a search over other ranges or envs. Choose another --study-dir.")
         self.optuna.set_user_attr("space", search)
+        for env in envs or [base.config.env]:
+            self._check_base(env, advice="")
+
+    def refuse_changed_data(self, run: PlannedRun, values: Mapping[str, Any]) -> None:
+        """Raise InputError if a run that has ended may have had other data or init_from weights than earlier ones."""
+        if not run.folder.holds_run:
+            return
+        record = run.folder.read_record()
+        if not _data_of(record) and not _data_of(run.plan.record):
+            return
+        advice = f" and delete {run.folder.path}"
+        env = run.plan.experiment.config.env
+        # A searched value may choose a file, so only runs with the same choices must have read the same.
+        choices = {name: value for name, value in values.items() if not isinstance(value, float)}
+        self._check_base(env if self._envs else self._base.config.env, advice)
+        for seen in (run.plan.record, record):
+            self._check_data([env, choices], _data_of(seen), advice)
+
+    def _check_base(self, env: str, advice: str) -> None:
+        """Check the data that the study's own settings read on this env now."""
+        data = _data_of(plan_for_children(self._base.replace(env=env)).record)
+        self._check_data(env, data | {"the list of files": ",".join(sorted(data))}, advice)
+
+    def _check_data(self, reader: Any, data: Mapping[str, str], advice: str) -> None:
+        """Compare digests with those that the same `reader` first had, which the journal keeps."""
+        key = f"data of {json.dumps(reader, sort_keys=True)}"
+        first = self.optuna.user_attrs.get(key, {})
+        for name, digest in data.items():
+            if first.get(name, digest) != digest:
+                raise InputError(
+                    f"The study's data has changed since it began ({name}), so its scores could not be compared. "
+                    f"Restore the data{advice}, or choose another --study-dir."
+                )
+        if not data.keys() <= first.keys():
+            self.optuna.set_user_attr(key, first | dict(data))
 
     def next_job(self, trial_count: int) -> Job | None:
         """Return the next run of a trial that is under way, or else the first run of another trial."""
@@ -165,6 +202,7 @@ class Study:
         active.claim.release()
 
     def _end_run(self, active: _ActiveTrial, index: int, outcome: Outcome) -> None:
+        self.refuse_changed_data(active.runs[index], active.trial.params)
         if outcome == Outcome.SCORED:
             self._advance(active)
             return
@@ -251,6 +289,17 @@ class Study:
             warnings.simplefilter("ignore")
             evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=min(complete_fraction, 0.5))
             return optuna.importance.get_param_importances(ranked, evaluator=evaluator)
+
+
+def _data_of(record: RunRecord) -> dict[str, str]:
+    """Return the known digests of a run's data and of its init_from weights."""
+    facts = record.current_method
+    digests = {}
+    if facts["data"] != UNKNOWN:
+        digests |= facts["data"]
+    if facts["init_from"] not in (None, UNKNOWN):
+        digests["init_from"] = facts["init_from"]
+    return digests
 
 
 def _trial_name(number: int) -> str:

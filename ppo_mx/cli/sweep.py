@@ -9,7 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ppo_mx.analysis.runs import pool, read_runs
+from ppo_mx.analysis.curves import TRAINING_RETURN
+from ppo_mx.analysis.results import results
 from ppo_mx.cli.parser import Parser
 from ppo_mx.cli.presets import Presets
 from ppo_mx.cli.program import output_file
@@ -29,6 +30,7 @@ from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.metadata import refuse_idle_setting, setting_names
 from ppo_mx.config.setting_types import to_flag
 from ppo_mx.errors import InputError, RunError, printing_to_stderr, require_extra, say
+from ppo_mx.run.announcement import announce_origin
 from ppo_mx.run.planning import RunPlan
 from ppo_mx.run_folder.folder import RunFolder
 
@@ -53,7 +55,8 @@ def _make_parser() -> Parser:
         nargs="+",
         default=[],
         metavar="NAME VALUE VALUE ...",
-        help="A setting and its values, as in: --grid epsilon 0 1,0,20000. May be repeated.",
+        help="A setting and its values, as in: --grid epsilon 0 1,0,20000. May be repeated. "
+        "For env, a value may be a set of Atari games, such as atari-5.",
     )
     parser.add_argument(
         "--sweep-dir",
@@ -74,7 +77,8 @@ def sweep(arguments: list[str], presets: Presets) -> None:
     grid = _parse_grid(options.grid, experiment.config)
     _refuse_too_many(len(seeds) * _count_points(grid))
     with printing_to_stderr():
-        plans = _plan_grid(experiment, grid)
+        announce_origin(experiment)
+        plans = _plan_grid(experiment, grid, options.settings)
     slot_count = count_slots(options.jobs, [plan.experiment.config for plan in plans.values()])
 
     folder = options.sweep_dir or default_folder("sweep", options.source, next(iter(plans.values())), varied=grid)
@@ -125,6 +129,15 @@ def split_axis(words: Sequence[str]) -> tuple[str, list[str]]:
     return name.replace("-", "_"), values
 
 
+def expand_env_sets(config: Config, names: Sequence[str]) -> list[str]:
+    """Return env names in which each named set, such as atari-5, is replaced by its games."""
+    sets = config._suite.env_sets()
+    envs: list[str] = []
+    for name in names:
+        envs += sets.get(name.lower(), [name])
+    return envs
+
+
 def parse_value(config: Config, name: str, value: Any) -> Any:
     """Return a value as the config would hold it for that setting, or refuse it."""
     return getattr(config._changed(**{name: value}), name)
@@ -135,6 +148,8 @@ def _parse_grid(axes: Sequence[Sequence[str]], config: Config) -> Grid:
     grid: dict[str, list[str]] = {}
     for words in axes:
         name, values = split_axis(words)
+        if name == "env":
+            values = expand_env_sets(config, values)
         if len(values) < 2:
             raise InputError(
                 "--grid takes a setting and two or more values, with spaces between them, as in: "
@@ -157,12 +172,14 @@ def _refuse_too_many(runs: int) -> None:
         raise InputError(f"That would be {runs:,} runs, and a sweep takes up to {MAX_RUNS:,}.")
 
 
-def _plan_grid(experiment: Experiment, grid: Grid) -> dict[str, RunPlan]:
+def _plan_grid(experiment: Experiment, grid: Grid, flags: Mapping[str, str]) -> dict[str, RunPlan]:
     """Return the plan of each grid point, by the prefix of its runs' folders."""
+    # A grid over init_from changes these two schedules, unless they are set along with it.
+    schedules = {name: flags[name] for name in ("epsilon", "learning_rate") if name in flags}
     plans = {}
     for values in itertools.product(*grid.values()):
         point = dict(zip(grid, values, strict=True))
-        variant = _label_point(experiment.replace(**point), point)
+        variant = _label_point(experiment.replace(**schedules | point), point)
         plans[_folder_prefix(point)] = plan_for_children(variant)
     variants = [(plan.experiment, plan.env) for plan in plans.values()]
     for name in grid:
@@ -203,18 +220,15 @@ def _digest(data: Any) -> str:
 
 def _write_report(folder: Path) -> None:
     """Print and save the report of every run in the folder, whichever command trained it, and plot their curves."""
-    from ppo_mx.analysis import figure
-    from ppo_mx.analysis.report import Report
-
-    runs = read_runs([folder], {})
-    report = Report(runs)
-    print(report.table())
-    for note in report.notes():
-        say(note)
-    with output_file(folder / "scores.csv", [".csv"]) as draft:
-        draft.write_text(report.table("csv") + "\n", encoding="utf-8")
+    found = results(folder)
+    try:
+        print(found.table("text"))
+        with output_file(folder / "scores.csv", [".csv"]) as draft:
+            draft.write_text(found.table("csv") + "\n", encoding="utf-8")
+    except InputError as error:
+        say(f"There is no table. {error}")
     try:
         with output_file(folder / "curves.png", [".png"]) as draft:
-            figure.save(figure.plot_curves(pool(runs).methods, "return_mean", "steps"), draft)
+            found.plot(TRAINING_RETURN).savefig(draft)
     except InputError as error:
         say(f"There is no plot. {error}")

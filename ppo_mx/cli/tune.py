@@ -10,11 +10,12 @@ from ppo_mx.cli.parser import Parser
 from ppo_mx.cli.presets import Presets, as_keywords
 from ppo_mx.cli.program import output_file
 from ppo_mx.cli.scheduler import MAX_RUNS, Outcome, Queue, count_slots, folder_lock, plan_for_children, run_jobs
-from ppo_mx.cli.sweep import default_folder
+from ppo_mx.cli.sweep import default_folder, expand_env_sets
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.metadata import refuse_idle_setting
 from ppo_mx.config.user_code import is_source
 from ppo_mx.errors import InputError, RunError, printing_to_stderr, require_extra, say
+from ppo_mx.run.announcement import announce_origin
 from ppo_mx.run_folder.files import write_atomically, writing
 from ppo_mx.run_folder.folder import RunFolder
 
@@ -50,7 +51,7 @@ def _make_parser() -> Parser:
         nargs="+",
         default=[],
         metavar="ENV=LOW:HIGH ...",
-        help="Train each trial on all of these, with the scores that count as 0 and 1. Atari needs only the names.",
+        help="Train each trial on all of these, with the scores that count as 0 and 1. Atari needs only names or sets.",
     )
     parser.add_argument(
         "--study-dir",
@@ -84,6 +85,7 @@ def tune(arguments: list[str], presets: Presets) -> None:
         raise InputError(f"--trials, --finalists and --final-seeds must lie between 1 and {MAX_RUNS:,}.")
     slot_count = count_slots(options.jobs, [experiment.config])
     with printing_to_stderr():
+        announce_origin(experiment)
         plan = plan_for_children(experiment)
         base = plan.experiment
         envs = _parse_envs(options.envs, base)
@@ -126,7 +128,7 @@ def _parse_envs(words: Sequence[str], base: Experiment) -> dict[str, "Reference"
     from ppo_mx.analysis.statistics import parse_references, published_reference
 
     envs = {}
-    for env, given in parse_references(words, "--envs").items():
+    for env, given in parse_references(expand_env_sets(base.config, words)).items():
         plan_for_children(base.replace(env=env))
         reference = given or published_reference(base.config, env)
         if reference is None:
@@ -154,6 +156,9 @@ def _train_finalists(study: "Study", finalists: int, seed_count: int, slot_count
         raise RunError(LOST_RUNS.format(study.folder))
     if queue.pending:
         return None
+    for (number, _), runs in runs_of.items():
+        for run in runs:
+            study.refuse_changed_data(run, study.optuna.trials[number].params)
 
     final_scores = {}
     for trial in best_trials:
@@ -195,7 +200,7 @@ def _write_importances(study: "Study") -> None:
 
     bars = figure.plot_fractions(study.importances(), "importance in setting the better trials apart")
     with output_file(study.folder / "importance.png", [".png"]) as draft:
-        figure.save(bars, draft)
+        bars.savefig(draft)
 
 
 def _write_winner(study: "Study", final_scores: FinalScores, base: Experiment, module: ModuleType) -> None:

@@ -39,7 +39,7 @@ LOCK = ".lock"
 SCORE = "score.json"
 SCORES = "scores"
 PRETRAINED = "pretrained:"
-SHIPPED_AGENTS = Path(__file__).parents[2] / "experiments" / "pretrained"  # in a checkout and in a wheel alike
+SHIPPED_AGENTS = Path(__file__).resolve().parents[2] / "experiments" / "pretrained"  # in a wheel too
 
 
 class RunFolder:
@@ -156,20 +156,25 @@ class RunFolder:
 
     # run.json
 
-    def read_record(self) -> RunRecord:
-        """Return what the run is. If run.json is damaged, the facts that config.json lacks are unknown."""
+    def read_full_settings(self) -> dict[str, Any]:
+        """Return the settings, checked, in one spelling, and with the defaults of those that config.json lacks."""
         settings = self.read_settings()
         try:
-            settings = with_defaults(settings)
+            return with_defaults(settings)
         except InputError as error:
             raise InputError(f"{self.path / CONFIG}: {error}") from None
+
+    def read_record(self, settings: dict[str, Any] | None = None) -> RunRecord:
+        """Return what the run is. A caller that has the full `settings` passes them, as they are slow to read."""
+        settings = settings or self.read_full_settings()
         try:
             record = self._read_record(settings)
-        except InputError:
+        except InputError as error:
             record = record_from_settings(settings)
             step = self.last_step()
             status: Any = "finished" if step >= settings["total_steps"] else "stopped"
-            return dataclasses.replace(record, step=step, status=status)
+            damage = str(error) if (self.path / RECORD).exists() else None
+            return dataclasses.replace(record, step=step, status=status, damage=damage)
         steps = self.checkpoints.steps()
         if not steps:
             return record
@@ -190,13 +195,11 @@ class RunFolder:
 
     def set_aside_damaged_record(self, step: int) -> None:
         """Keep a copy of a run.json that cannot be read, before it is written again."""
-        try:
-            self._read_record(with_defaults(self.read_settings()))
-        except InputError as damage:
-            if (self.path / RECORD).exists():
-                kept = self.path / f"run-damaged-{step}.json"
-                write_atomically(kept, (self.path / RECORD).read_bytes())
-                say(f"{str(damage).rstrip('.')}. It is kept as {kept.name}, and a new one begins.")
+        damage = self.read_record().damage
+        if damage:
+            kept = self.path / f"run-damaged-{step}.json"
+            write_atomically(kept, (self.path / RECORD).read_bytes())
+            say(f"{damage.rstrip('.')}. It is kept as {kept.name}, and a new one begins.")
 
     def starts(self) -> list[dict[str, Any]]:
         """Return what run.json says of the first start and of each resume."""
@@ -236,7 +239,14 @@ class RunFolder:
             raise InputError(
                 f"{self.evaluations.path} scores no checkpoint by mean_return, so none is best. Take the latest."
             )
-        return self.checkpoints.path(steps[0]) / POLICY
+        scores = {step: score for step, score in self.evaluated_steps().items() if score is not None}
+        best = max(scores, key=lambda step: (scores[step], step))
+        file = self.checkpoints.path(steps[0]) / POLICY
+        if scores[steps[0]] < scores[best]:
+            raise InputError(
+                f"The best checkpoint of {self.path}, at step {best:,}, is gone. For the best that is left, name {file}"
+            )
+        return file
 
     def read_policy(self, checkpoint: str = "latest") -> dict[str, Any]:
         """Return the content of the "latest" or the "best" policy file."""

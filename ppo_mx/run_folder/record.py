@@ -4,10 +4,11 @@ Training writes these facts. Every reader only compares them.
 """
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 
 from ppo_mx.config import Config
@@ -47,6 +48,8 @@ class RunRecord:
     label: str | None = None
     source: str | None = None
     """The name of the preset or the module that it was started from. It names the run, and is never compared."""
+    damage: str | None = None
+    """Why run.json could not be read. The facts that only that file holds are then unknown."""
 
     @cached_property
     def method(self) -> Facts:
@@ -170,7 +173,7 @@ def record_from_settings(settings: Mapping[str, Any], built_env: str | None = No
 
     `settings` are as `with_defaults` gives them, and `built_env` names the env that was really made.
     """
-    config_class = type(base_config(settings))
+    config_class = type(_config_of_env(settings))
     task_names = setting_names(config_class, "task", "protocol")
     left_out = {*CODE_KEYS, *task_names, *setting_names(config_class, "seed", "hardware", "logging")}
 
@@ -200,7 +203,7 @@ def record_from_settings(settings: Mapping[str, Any], built_env: str | None = No
 
 def env_name(settings: Mapping[str, Any], built: str | None) -> str:
     """Return the env's name in tables. A factory may have built something other than what `env` says."""
-    config = base_config(settings)
+    config = _config_of_env(settings)
     name = config.env
     with suppress(InputError):  # The user's factory may make something that is not in the suite.
         benchmark_task = config._suite.benchmark_task()
@@ -211,6 +214,17 @@ def env_name(settings: Mapping[str, Any], built: str | None) -> str:
     if config.env == Config.env or config._suite.name:
         return built
     return f"{built} ({config.env})"
+
+
+def _config_of_env(settings: Mapping[str, Any]) -> Config:
+    """Return a config with only the suite and the env of these settings. Many runs share it, which saves time."""
+    names = [name for name in ("suite", "env", "env_factory") if name in settings]
+    return _config_of_json(json.dumps({name: settings[name] for name in names}))
+
+
+@cache
+def _config_of_json(text: str) -> Config:
+    return base_config(json.loads(text))
 
 
 def differing_names(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

@@ -59,7 +59,8 @@ def test_a_run_with_another_history_is_another_method(cli, train):
     (train("runs/forgetful", seed=5) / "run.json").write_text("{")
     relabelled = train("runs/relabelled", seed=6, gamma=0.5) / "config.json"
     relabelled.write_text(relabelled.read_text().replace('"gamma": 0.5', '"gamma": 0.99'))
-    assert sorted(seeds for _, seeds in means(cli, "runs").values()) == [1] * 6 + [2]
+    assert sorted(seeds for _, seeds in means(cli, "runs").values()) == [1] * 5 + [2]
+    assert "forgetful/run.json cannot be read" in cli("report", "runs").out
 
 
 def test_a_short_evaluation_does_not_replace_a_longer_one(cli, train):
@@ -89,7 +90,7 @@ def test_a_backup_and_a_crashed_first_try_are_no_further_seeds(cli, train):
     expected = np.mean([column(run, "return_mean")[-1] for run in runs])
     assert means(cli, "runs") == {("ppo", "last training episodes"): (pytest.approx(expected), 4)}
     cli("plot", "runs", "--output=plot.svg")
-    assert re.findall(r">([^<]*seed[^<]*)<", Path("plot.svg").read_text()) == ["CartPole-v1 (4 seeds: mean and range)"]
+    assert re.findall(r">([^<]*seeds?\))<", Path("plot.svg").read_text()) == ["ppo (4 seeds)"]
     expected = np.mean([ppo_mx.evaluate(run)["mean_return"] for run in runs])
     assert list(means(cli, "runs/backup", *runs).values()) == [(pytest.approx(expected), 4)]
 

@@ -24,14 +24,15 @@ def runs(tmp_path):
 def test_seeds_form_one_curve_and_the_legend_stays_text(cli, runs):
     assert cli("plot", runs, "--against=time", "--output=plot.svg").status == 0
     texts = set(ElementTree.parse("plot.svg").getroot().itertext())
-    assert {"env=$x$<b>  (2 seeds: mean and range)", "env=Other (1 seed)", "env=Other, unfinished (1 seed)"} <= texts
+    assert {"$x$<b>", "Other", "ppo (1 to 2 seeds)", "ppo, unfinished (1 seed)"} <= texts
+    assert "Line: mean of the seeds. Band: their range." in texts
     assert {"wall time, minutes", "training return, last 100 episodes"} <= texts
 
 
 def test_a_group_names_its_curves_and_keeps_envs_apart(cli, runs):
     assert cli("plot", "--group", "_mine", runs / "a", runs / "b", runs / "c", "--output=plot.svg").status == 0
     texts = set(ElementTree.parse("plot.svg").getroot().itertext())
-    assert {"_mine  env=$x$<b>  (2 seeds: mean and range)", "_mine  env=Other (1 seed)"} <= texts
+    assert {"_mine (1 to 2 seeds)", "$x$<b>", "Other"} <= texts
 
 
 @pytest.mark.parametrize(("name", "magic"), [("plot.png", b"\x89PNG"), ("plot.PDF", b"%PDF")])
@@ -47,12 +48,12 @@ def test_a_wrong_metric_gets_a_suggestion(cli, runs):
 
 def test_the_mean_is_drawn_only_where_all_runs_have_data():
     axes = Figure().subplots()
-    draw(axes, [(np.array([0, 1, 2]), np.array([0, 2, 4])), (np.array([0, 1]), np.array([2, 4]))])
+    draw(axes, [(np.array([0, 1, 2]), np.array([0, 2, 4])), (np.array([0, 1]), np.array([2, 4]))], {"color": "red"})
     assert [line.get_xydata().tolist() for line in axes.lines] == [[[0, 1], [1, 3]], [[1, 2], [2, 4]]]
 
 
 def test_a_band_of_five_seeds_is_narrower_than_their_range():
     axes = Figure().subplots()
-    draw(axes, [(np.array([0, 1]), np.array([level, level])) for level in range(5)])
+    draw(axes, [(np.array([0, 1]), np.array([level, level])) for level in range(5)], {"color": "red"})
     heights = axes.collections[0].get_paths()[0].vertices[:, 1]
     assert 0 < heights.min() < 2 < heights.max() < 4

@@ -3,10 +3,11 @@
 It needs only onnxruntime, ale-py and OpenCV. The model's metadata says how screens become its observations.
 """
 
+import argparse
 import json
 import sys
 from collections import deque
-from typing import Any
+from typing import Any, NoReturn
 
 import cv2
 import numpy as np
@@ -36,9 +37,31 @@ def console(recipe: dict[str, Any]) -> ALEInterface:
     return ale
 
 
+def refuse(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)
+
+
+def open_model(path: str) -> tuple[Any, dict[str, Any]]:
+    """Return a session, and the recipe of its observations."""
+    try:
+        session = onnxruntime.InferenceSession(path)
+    except Exception as error:  # onnxruntime's have no common class.
+        refuse(f"{path} cannot be read as an ONNX model: {error}")
+    metadata = session.get_modelmeta().custom_metadata_map
+    if "preprocessing" not in metadata:
+        refuse(f"{path} is no Atari agent from `ppo-mx export`.")
+    for name in ("env_factory", "env_wrappers"):
+        if name in metadata:
+            refuse(f"{path} was trained with {name} {metadata[name]}, which this script lacks. Use `ppo-mx evaluate`.")
+    if not {each.name for each in session.get_inputs()} <= {"observations", "states"}:
+        refuse(f"{path} takes more than screens, such as action masks. Use `ppo-mx evaluate`.")
+    return session, json.loads(metadata["preprocessing"])
+
+
 def play(path: str, max_steps: int = 108_000) -> float:
-    session, rng = onnxruntime.InferenceSession(path), np.random.default_rng(0)
-    recipe = json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
+    session, recipe = open_model(path)
+    rng = np.random.default_rng(0)
     ale = console(recipe)
     buttons = ale.getLegalActionSet() if recipe["full_action_space"] else ale.getMinimalActionSet()
     screen = ale.getScreenGrayscale if recipe["grayscale"] else ale.getScreenRGB
@@ -69,4 +92,8 @@ def play(path: str, max_steps: int = 108_000) -> float:
 
 
 if __name__ == "__main__":
-    print(play(sys.argv[1], *map(int, sys.argv[2:])))
+    parser = argparse.ArgumentParser(description="Play one Atari game with an exported agent, and print its score.")
+    parser.add_argument("agent", help="An .onnx file from `ppo-mx export`.")
+    parser.add_argument("max_steps", type=int, nargs="?", default=108_000, help="The game is cut at this many steps.")
+    options = parser.parse_args()
+    print(play(options.agent, options.max_steps))

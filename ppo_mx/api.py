@@ -139,7 +139,7 @@ def load(run_dir: PathLike, *, checkpoint: CheckpointChoice = "latest", seed: in
     from ppo_mx.run.saved import load_agent
 
     saved = load_agent(run_dir, checkpoint)
-    return Policy(saved.agent, saved.step, seed, lambda: saved.experiment().config.replace(device="cpu"))
+    return Policy(saved.agent, saved.step, seed, saved)
 
 
 def evaluate(

@@ -25,7 +25,8 @@ autograd = mx.autograd
 CENTERED_GAIN = 8  # Without its background, an image is mostly zeros.
 BUILT_IN_ACTIVATIONS = ("relu", "tanh", "sigmoid", "softrelu", "softsign")
 ACTIVATION_LAYERS = {"prelu": nn.PReLU, "elu": nn.ELU, "selu": nn.SELU, "gelu": nn.GELU, "swish": nn.Swish}
-Convolution = tuple[int, int, int, int]  # filters, kernel, stride, padding
+Padding = int | tuple[int, int]
+Convolution = tuple[int, int, int, Padding]  # filters, kernel, stride, padding
 
 
 def _orthogonal(gain: float) -> Any:
@@ -172,7 +173,7 @@ def build_trunk(
     """Return convolutions, residual blocks and dense layers, in that order."""
     trunk = nn.HybridSequential()
 
-    def add(layer_class: Any, *sizes: int, normalized: bool = False) -> None:
+    def add(layer_class: Any, *sizes: Padding, normalized: bool = False) -> None:
         initializer = _orthogonal(math.sqrt(2))
         # Weights are named by their layer's position, and saved runs have these activations inside the layer.
         if activation in BUILT_IN_ACTIVATIONS and not normalized:
@@ -231,7 +232,8 @@ class ConvActorCritic(ActorCritic):
         filters: Each convolution's number of filters.
         kernels: Each convolution's kernel width.
         strides: Each convolution's stride.
-        padding: Pixels of padding in each convolution.
+        padding: Pixels of padding in all convolutions, or a list with a number or a (rows, columns) for each.
+            Without it, a stride that does not fit the image leaves its last rows and columns unread.
         center: Subtract each image's mean. Otherwise a bright background can push a first-layer filter
             below zero at every position at once, and such a filter never learns again.
         hidden_sizes: The dense layers' widths.
@@ -255,14 +257,16 @@ class ConvActorCritic(ActorCritic):
         shared_trunk: bool = True,
         input_scale: float = 1 / 255,
         center: bool = False,
-        padding: int = 0,
+        padding: int | Sequence[Padding] = 0,
         value_hidden_sizes: Sequence[int] | None = None,
         layer_norm: bool = False,
         residual_blocks: int = 0,
     ) -> None:
         if center:
             input_scale = input_scale * CENTERED_GAIN
-        convolutions = [(*sizes, padding) for sizes in zip(filters, kernels, strides, strict=True)]
+        if isinstance(padding, int):
+            padding = [padding] * len(filters)
+        convolutions = list(zip(filters, kernels, strides, padding, strict=True))
         value_sizes = hidden_sizes
         if value_hidden_sizes is not None:
             value_sizes = value_hidden_sizes

@@ -1,7 +1,7 @@
 """A trained policy, as users call it."""
 
+import copy
 import operator
-from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,17 +16,18 @@ from ppo_mx.errors import InputError
 
 if TYPE_CHECKING:  # It imports MXNet.
     from ppo_mx.algorithm.agent import Agent
+    from ppo_mx.run.saved import SavedAgent
 
 
 class Policy:
     """A trained policy, as `ppo_mx.load` returns it. It applies the saved normalisation, and never updates it."""
 
-    def __init__(
-        self, agent: "Agent", step: int, seed: int | None = None, read_config: Callable[[], Config] | None = None
-    ) -> None:
+    def __init__(self, agent: "Agent", step: int, seed: int | None = None, saved: "SavedAgent | None" = None) -> None:
         self._agent = agent
         self._rng = np.random.default_rng(seed)
-        self._read_config = read_config
+        self._saved = saved
+        self._noise_seed = 0
+        self._sampled_steps = 0
         self.step: int = step
         """The steps that it was trained for."""
         self.observation_space: Space[Any] = agent.spaces.observations.space
@@ -39,12 +40,22 @@ class Policy:
     @cached_property
     def config(self) -> Config:
         """Its settings. If the run has a config class of its own, the first use of this imports it."""
-        if self._read_config is None:
+        if self._saved is None:
             return self._agent.config
-        return self._read_config()
+        return self._saved.config()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Policy":
+        """Return a policy with the weights as they are now, which further training leaves alone."""
+        copied = copy.copy(self)
+        copied._rng = copy.deepcopy(self._rng)
+        if self._saved is None:  # A loaded agent never changes.
+            copied._agent = self._agent.copy()
+        return copied
 
     def act(self, observations: Any, deterministic: bool = False, *, masks: Any = None) -> np.ndarray:
         """Choose B actions, which the env accepts as they are. Epsilon plays no part.
+
+        With gSDE each call counts as a step, and the noise is held for `gsde_interval` of them, as in training.
 
         Args:
             observations: B observations as the env gives them, in a list or an array.
@@ -79,7 +90,10 @@ class Policy:
         inputs = self._inputs(observations, states, starts)
         if masks is not None or self._agent.config.action_masks:
             inputs[MASKS] = self._encode_masks(masks, row_count(inputs))
-        choice = self._agent.act(inputs, self._rng, greedy=deterministic)
+        noise_seed = None
+        if not deterministic:
+            noise_seed = self._next_noise_seed()
+        choice = self._agent.act(inputs, self._rng, greedy=deterministic, noise_seed=noise_seed)
         return self._agent.spaces.actions.decode(choice["squashed"]), choice.get(STATES)
 
     def value(self, observations: Any, states: Any = None) -> np.ndarray:
@@ -121,8 +135,12 @@ class Policy:
                 raise InputError(
                     "These observations could be the env's or a rollout's. Pass from_rollout=False or True."
                 )
-        if not from_rollout:
+        if from_rollout:
+            self._refuse_unusable(codec.read(observations)[0])
+        else:
             observations = grouped(self._inputs(observations, states), OBSERVATIONS)
+        if not all(np.isfinite(given).all() for given in (states, global_state) if given is not None):
+            raise InputError("A state is NaN or infinite.")
         prediction = agent.predict(observations, states, global_state, value_scale=agent.reward_scale)
         if masks is not None:
             outputs = prediction.outputs.reshape(-1, agent.distribution.width)
@@ -130,6 +148,49 @@ class Policy:
                 masks = masks.reshape(len(outputs), -1)
             agent.distribution.apply_masks(outputs, self._encode_masks(masks, len(outputs)))
         return prediction
+
+    def to_gluon(self, block: Any = None, *, allow_missing: bool = False) -> Any:
+        """Return a Gluon block with the trained weights. It takes what `block_inputs` returns.
+
+        Args:
+            block: One of your own, to load the weights into. By default the run's network is built anew, which
+                imports any `network_factory`.
+            allow_missing: Leave those layers of `block` as they are for which the run has no weights.
+        """
+        from ppo_mx.export import gluon
+
+        if block is not None:
+            gluon.load_weights(block, self._agent, allow_missing)
+            return block
+        if self._saved is None:
+            return gluon.trained_block(self._agent.copy(with_blocks=True))
+        return gluon.trained_block(self._saved.rebuilt_agent(device="cpu"))
+
+    def block_inputs(self, observations: Any) -> Any:
+        """Return observations as the Gluon block takes them: an NDArray, or one for each part, encoded and normalised.
+
+        Args:
+            observations: B observations as the env gives them, in a list or an array.
+        """
+        from ppo_mx.export import gluon
+
+        return gluon.block_inputs(self._agent, self._inputs(observations, None))
+
+    def _next_noise_seed(self) -> int | None:
+        """Return the seed of this step's noise, if the distribution holds its noise over several steps."""
+        interval = self._agent.distribution.noise_interval
+        if not interval:
+            return None
+        if self._sampled_steps % interval == 0:
+            self._noise_seed = int(self._rng.integers(2**63))
+        self._sampled_steps += 1
+        return self._noise_seed
+
+    def _refuse_unusable(self, observations: Arrays) -> None:
+        if row_count(observations) == 0:
+            raise InputError("The batch of observations is empty.")
+        if self._agent.spaces.find_error(observations):
+            raise InputError("An observation is NaN or infinite.")
 
     def _inputs(self, observations: Any, states: Any, starts: Any = None) -> Arrays:
         """Check a batch of the env's observations, and return it as the agent's inputs."""
@@ -142,8 +203,7 @@ class Policy:
             raise InputError(f"{advice}. Read as a batch, {error}.") from None
         except (TypeError, LookupError):
             raise InputError(f"{advice}. Read as a batch, this does not fit.") from None
-        if self._agent.spaces.find_error(inputs):
-            raise InputError("An observation is NaN or infinite.")
+        self._refuse_unusable(inputs)
         if self._agent.config.central_critic:  # Acting does not read it.
             inputs[GLOBAL_STATE] = self._agent.blank_inputs(row_count(inputs))[GLOBAL_STATE]
         if self.has_memory:
@@ -161,6 +221,8 @@ class Policy:
             raise InputError(f"For this batch, states must have the shape {shape} and starts {(count,)}.")
         copied = np.array(states, np.float32)
         copied[np.asarray(starts, bool)] = 0
+        if not np.isfinite(copied).all():
+            raise InputError("A state is NaN or infinite.")
         return copied
 
     def _encode_masks(self, masks: Any, count: int) -> np.ndarray:

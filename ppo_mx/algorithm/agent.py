@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mx import seeds
-from ppo_mx.algorithm import architecture, checks
+from ppo_mx.algorithm import architecture, checks, value_bins
 from ppo_mx.algorithm.action_distribution import ActionDistribution, Sampler
 from ppo_mx.algorithm.loss import value_head
 from ppo_mx.algorithm.normalization import (
@@ -15,7 +15,6 @@ from ppo_mx.algorithm.normalization import (
     ImageNormalizer,
     ObservationNormalizer,
     RewardScaler,
-    running_returns,
 )
 from ppo_mx.arrays import GLOBAL_STATE, MASKS, OBSERVATIONS, STATES, Arrays, Prediction, all_finite, row_count, take
 from ppo_mx.config import Config
@@ -36,9 +35,18 @@ class Agent:
     """Chooses actions and estimates values. It takes inputs not yet normalised, with any masks and states."""
 
     def __init__(
-        self, config: Config, spaces: Spaces, saved: Mapping[str, Any] | None = None, local_rank: int = 0
+        self,
+        config: Config,
+        spaces: Spaces,
+        saved: Mapping[str, Any] | None = None,
+        local_rank: int = 0,
+        pads_images: bool = True,
     ) -> None:
-        """What the `saved` policy holds as a graph needs no code. The rest is built from the config."""
+        """What the `saved` policy holds as a graph needs no code. The rest is built from the config.
+
+        An agent that is to take a policy file's weights needs that file's `pads_images`.
+        """
+        self.pads_images = pads_images
         self.config = config
         self.spaces = spaces
         if saved is None:
@@ -49,7 +57,7 @@ class Agent:
         self.input_gains = architecture.block_input_gains(images, spaces.observations)
         self.distribution = ActionDistribution(spaces.actions.sizes, self._make_sampler(saved))
         if saved is None:
-            block = architecture.PolicyBlock(config, spaces, self.distribution)
+            block = architecture.PolicyBlock(config, spaces, self.distribution, pads_images)
             self.model = Model.of_block(block, spaces.input_shapes, context(config.device, local_rank), config.eager)
         else:
             self.model = Model.of_graph(saved["graph"], saved["weights"], mx.cpu())
@@ -60,7 +68,7 @@ class Agent:
         self.normalizers = self._make_normalizers(images)
         self.reward_scaler: RewardScaler | None = None
         if config.scale_rewards:
-            self.reward_scaler = RewardScaler()
+            self.reward_scaler = RewardScaler(value_bins.largest_value(config.value_bins))
         self.baseline: FittedBaseline | None = None
         if config.baseline == "fitted":
             size = sum(shape[0] for shape in spaces.observations.shapes.values())
@@ -72,6 +80,21 @@ class Agent:
             self._acting_outputs.append("values")
         if self.has_memory:
             self._acting_outputs.append(STATES)
+
+    @classmethod
+    def of_policy(cls, config: Config, spaces: Spaces, policy: Mapping[str, Any]) -> "Agent":
+        """Return the agent that a policy file's content describes. It is built from any graphs that are there."""
+        graphs = policy if holds_graphs(policy, config) else None
+        agent = cls(config, spaces, graphs, pads_images=policy["pads_images"])
+        agent.restore(policy)
+        return agent
+
+    def copy(self, with_blocks: bool = False) -> "Agent":
+        """Return an agent that acts as this one does now. `with_blocks` builds it from code, and not from its graph."""
+        policy = self.state() | self.graphs()
+        if with_blocks:
+            policy["graph"] = None
+        return self.of_policy(self.config, self.spaces, policy)
 
     def _make_sampler(self, saved: Mapping[str, Any] | None) -> Sampler | None:
         size = self.spaces.actions.real_count
@@ -196,15 +219,6 @@ class Agent:
             if isinstance(normalizer, ImageNormalizer) and not normalizer.count:
                 normalizer.update(inputs[name], ranks)
 
-    def update_reward_scale(
-        self, rewards: np.ndarray, ended: np.ndarray, valid: np.ndarray, carried_returns: np.ndarray, ranks: Ranks
-    ) -> None:
-        """Add a rollout's (T, N) rewards to any reward scale, and advance each row's `carried_returns` in place."""
-        if self.reward_scaler:
-            returns, last_returns = running_returns(rewards, ended, carried_returns, self.config.gamma)
-            carried_returns[:] = last_returns
-            self.reward_scaler.update(returns[valid], ranks)
-
     def update_statistics(self, inputs: Arrays, times: np.ndarray, value_targets: np.ndarray, ranks: Ranks) -> None:
         """Refit any baseline to a batch, and add its observations to the normalisers."""
         if self.baseline:
@@ -261,7 +275,7 @@ class Agent:
 
     def graphs(self) -> dict[str, Any]:
         """Return what lets a saved policy act with none of the user's code."""
-        graphs = {"graph": self.model.graph(), "sampler": None}
+        graphs: dict[str, Any] = {"graph": self.model.graph(), "sampler": None, "pads_images": self.pads_images}
         if self.distribution.sampler:
             graphs["sampler"] = self.distribution.sampler.state()
         return graphs
@@ -269,11 +283,17 @@ class Agent:
     def state(self) -> dict[str, Any]:
         return {name: part.state() for name, part in self.parts().items()}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: Mapping[str, Any]) -> None:
         for name, part in self.parts().items():
             if name not in state:
                 raise InputError(f"The config asks for {name}, which the checkpoint does not hold.")
             part.restore(state[name])
+
+
+def holds_graphs(policy: Mapping[str, Any], config: Config) -> bool:
+    """Return whether a policy file's content can act without building its network and its distribution again."""
+    has_sampler = policy["sampler"] or config.distribution == "gaussian"
+    return bool(has_sampler and policy["graph"])
 
 
 def _moments_name(input_name: str) -> str:

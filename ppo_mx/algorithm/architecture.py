@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,10 @@ from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError
 from ppo_mx.runtime.blocks import copy_block
-from ppo_mx.runtime.engine import mx
+from ppo_mx.runtime.engine import mx, reason
 from ppo_mx.runtime.memory import Memory, memory_layers
 
-SMALL_CONVOLUTIONS = [(16, 3, 1, 1), (32, 3, 2, 1)]
+SMALL_CONVOLUTIONS: list[networks.Convolution] = [(16, 3, 1, 1), (32, 3, 2, 1)]
 SMALL_CONV_HIDDEN_SIZES = (128,)
 CONV_HIDDEN_SIZES = (512,)
 MLP_HIDDEN_SIZES = (64, 64)
@@ -33,7 +34,7 @@ class PolicyBlock(mx.gluon.Block):
     The names of its attributes are those of the saved weights.
     """
 
-    def __init__(self, config: Config, spaces: Spaces, actions: ActionDistribution) -> None:
+    def __init__(self, config: Config, spaces: Spaces, actions: ActionDistribution, pads_images: bool) -> None:
         super().__init__()
         observations = spaces.observations
         head = value_head(config)
@@ -41,7 +42,8 @@ class PolicyBlock(mx.gluon.Block):
         self._head_name = head.name
         self._input_gains = block_input_gains(normalized_images(config, observations), observations)
         self.distribution = actions.continuous
-        self.network = _build_network(config, spaces, actions, head)
+        self.network = _build_network(config, spaces, actions.network_outputs, pads_images)
+        fit_to_settings(self.network, config, actions)
         self.central_critic = None
         if config.central_critic:
             self.central_critic = _build_central_critic(config, head)
@@ -132,34 +134,11 @@ def _unpack_results(results: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     return outputs, values, dict(extras)
 
 
-def _build_network(config: Config, spaces: Spaces, actions: ActionDistribution, head: ValueHead) -> Any:
-    """Build our network or the user's, and fit it to the value head, the distribution and the `memory` setting."""
-    if config.network_factory is None:
-        block = default_network(config, spaces.observations, actions.network_outputs)
-    else:
-        block = _call_factory(config, spaces, actions.network_outputs)
-
-    needs_memory = config.memory != "none" and not memory_layers(block)
-    if not isinstance(block, networks.ActorCritic):
-        if needs_memory:
-            raise InputError(
-                f"memory {config.memory} needs an ActorCritic, or a block with a ppo_mx.networks.Memory layer."
-            )
-        return block
-
-    block._gives_features = actions.continuous is not None and actions.continuous.reads_features
-    if head.width > 1:
-        block._widen_value_head(head.width, head.initial_gain)
-    if needs_memory:
-        block._memory = _memory_layer(config)
-        if block.value_trunk is not None:
-            block._value_memory = _memory_layer(config)
-    return block
-
-
-def _call_factory(config: Any, spaces: Spaces, num_outputs: int) -> Any:
-    """Return a copy of the factory's block. The user may hold that block or a layer of it, and use it again."""
+def _build_network(config: Config, spaces: Spaces, num_outputs: int, pads_images: bool) -> Any:
+    """Build our network, or a copy of the factory's. The user may hold that block or a layer of it."""
     observations = spaces.observations
+    if config.network_factory is None:
+        return default_network(config, observations, num_outputs, pads_images)
     shape: Any
     if observations.in_parts:
         shape = {name.removeprefix(f"{OBSERVATIONS}."): shape for name, shape in observations.shapes.items()}
@@ -167,12 +146,51 @@ def _call_factory(config: Any, spaces: Spaces, num_outputs: int) -> Any:
         shape = observations.shapes[OBSERVATIONS]
     offered = {"num_outputs": num_outputs, "observation_shape": shape, "config": config}
     offered["action_space"] = spaces.actions.space
+    offered["default_network"] = None
     if uses_default_network(config):
-        offered["default_network"] = default_network(config, observations, num_outputs)
-    block = references.call_by_name(config.network_factory, offered)
-    if not isinstance(block, mx.gluon.HybridBlock):
-        raise InputError(f"network_factory must return a Gluon HybridBlock, not {type(block).__name__}.")
-    return copy_block(block)
+        offered["default_network"] = default_network(config, observations, num_outputs, pads_images)
+    return copy_block(_call_factory(references.resolve(config.network_factory), offered))
+
+
+def _call_factory(factory: Any, offered: Mapping[str, Any]) -> Any:
+    if isinstance(factory, mx.gluon.Block):
+        raise InputError("network_factory is a block, but must return one. Write network_factory=lambda: block.")
+    try:
+        block = references.call_by_name(factory, offered)
+    except (mx.MXNetError, FileNotFoundError) as error:
+        raise InputError(
+            f"network_factory failed in the folder {Path.cwd()}: {reason(error)}\n"
+            "It is called again at each resume, so give any file that it reads by its full path."
+        ) from error
+    if isinstance(block, mx.gluon.HybridBlock):
+        return block
+    message = f"network_factory must return a Gluon HybridBlock, not {type(block).__name__}."
+    if isinstance(block, mx.gluon.Block):
+        message += (
+            " Derive it from nn.HybridBlock, rename forward(self, x) to hybrid_forward(self, F, x), "
+            "and write F for nd and nn.HybridSequential for nn.Sequential."
+        )
+    raise InputError(message)
+
+
+def fit_to_settings(block: Any, config: Config, actions: ActionDistribution) -> None:
+    """Fit an ActorCritic to the value head, the distribution and the `memory` setting. Other blocks fit themselves."""
+    needs_memory = config.memory != "none" and not memory_layers(block)
+    if not isinstance(block, networks.ActorCritic):
+        if needs_memory:
+            raise InputError(
+                f"memory {config.memory} needs an ActorCritic, or a block with a ppo_mx.networks.Memory layer."
+            )
+        return
+
+    block._gives_features = actions.continuous is not None and actions.continuous.reads_features
+    head = value_head(config)
+    if head.width > 1:
+        block._widen_value_head(head.width, head.initial_gain)
+    if needs_memory:
+        block._memory = _memory_layer(config)
+        if block.value_trunk is not None:
+            block._value_memory = _memory_layer(config)
 
 
 def uses_default_network(config: Config) -> bool:
@@ -194,7 +212,7 @@ def _memory_layer(config: Config) -> Memory:
     return Memory(cell_class(config.memory_size, i2h_weight_initializer=orthogonal, h2h_weight_initializer=orthogonal))
 
 
-def default_network(config: Config, observations: ObservationCodec, num_outputs: int) -> Any:
+def default_network(config: Config, observations: ObservationCodec, num_outputs: int, pads_images: bool) -> Any:
     """Build the ActorCritic that the settings describe."""
     if config.central_critic:  # The network's own value is unused.
         config = config.replace(shared_trunk=True, value_hidden_sizes=None)
@@ -213,6 +231,10 @@ def default_network(config: Config, observations: ObservationCodec, num_outputs:
     if config.value_hidden_sizes is not None:
         value_sizes = config.value_hidden_sizes
         shared_trunk = False
+
+    if pads_images:
+        shapes = observations.shapes.values()
+        convolutions = [_padded(layers, shape) for layers, shape in zip(convolutions, shapes, strict=True)]
 
     if observations.in_parts:
         make_trunk = partial(_parts_trunk, config, convolutions, scales, activation)
@@ -238,7 +260,7 @@ def default_network(config: Config, observations: ObservationCodec, num_outputs:
         filters=filters,
         kernels=kernels,
         strides=strides,
-        padding=paddings[0],
+        padding=paddings,
         center=config.center_pictures,
         residual_blocks=config.residual_blocks,
         **options,
@@ -276,7 +298,8 @@ def convolutions_by_part(config: Config, observations: ObservationCodec) -> dict
 
 def _convolutions(config: Config, shape: tuple[int, ...]) -> list[networks.Convolution]:
     """Return the settings' convolutions, or small ones for an image that is too small for the default."""
-    layers = [(*sizes, 0) for sizes in zip(config.conv_filters, config.conv_kernels, config.conv_strides, strict=True)]
+    settings = zip(config.conv_filters, config.conv_kernels, config.conv_strides, strict=True)
+    layers: list[networks.Convolution] = [(*sizes, 0) for sizes in settings]
     smallest = 1
     for _, kernel, stride, _ in reversed(layers):
         smallest = (smallest - 1) * stride + kernel
@@ -288,6 +311,20 @@ def _convolutions(config: Config, shape: tuple[int, ...]) -> list[networks.Convo
         f"Images of {shape[1]}x{shape[2]} are too small for the convolutions, which need {smallest}x{smallest}. "
         "Lower --conv-kernels and --conv-strides, or use --network mlp."
     )
+
+
+def _padded(layers: list[networks.Convolution], shape: tuple[int, ...]) -> list[networks.Convolution]:
+    """Return the layers, with padding in each whose stride would leave its last rows or columns unread."""
+    if layers is SMALL_CONVOLUTIONS:
+        return layers
+    padded: list[networks.Convolution] = []
+    sizes = np.array(shape[1:])
+    for filters, kernel, stride, _ in layers:
+        missing = (kernel - sizes) % stride  # for one more whole stride
+        padding = (missing + 1) // 2
+        padded.append((filters, kernel, stride, tuple(padding.tolist())))
+        sizes = (sizes + 2 * padding - kernel) // stride + 1
+    return padded
 
 
 def normalized_images(config: Config, observations: ObservationCodec) -> list[str]:

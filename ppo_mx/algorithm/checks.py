@@ -1,12 +1,16 @@
 """Trying a network and a loss on a few samples before they are trained, and the compiled gradient against Gluon's."""
 
+from typing import Any
+
 import numpy as np
 
 from ppo_mx.algorithm.action_distribution import ActionDistribution
 from ppo_mx.algorithm.loss import ValueHead
 from ppo_mx.arrays import MASKS, STATES, Arrays, Shapes, is_observation, take
 from ppo_mx.errors import InputError
-from ppo_mx.runtime import Compiled, Eager, Loss, Runtime
+from ppo_mx.runtime import Compiled, Eager, Forward, Loss, Runtime
+from ppo_mx.runtime.blocks import watching_parameters
+from ppo_mx.runtime.eager import Tensors
 from ppo_mx.runtime.engine import FlatArrays, mx, reason
 from ppo_mx.runtime.graph import Graph
 from ppo_mx.runtime.model import Model
@@ -15,6 +19,7 @@ SAMPLES = 7
 SUBSET = np.array([5, 1, 2])
 REPEATED_ROWS = 2
 NOT_ZERO = 0.3
+RESULTS_IN_ORDER = "Return `logits, values` in that order, with no softmax. For continuous actions, `means, values`."
 GRADIENT_TOLERANCE = 0.02
 GRADIENT_TRIES = 2  # Rounding may put a unit on either side of a kink, which other weights do not repeat.
 
@@ -37,7 +42,7 @@ def check_output_shapes(shapes: Shapes, distribution: ActionDistribution, head: 
         given = (*shapes["outputs"][:-1], shapes["outputs"][-1] - added_by_distribution)
         raise InputError(
             f"The network must return outputs of shape (B, {distribution.network_outputs}) and values of shape (B,) "
-            f"or (B, 1). For B = {SAMPLES} it returned {given} and {shapes['values'][0]} values."
+            f"or (B, 1). For B = {SAMPLES} it returned {given} and {shapes['values'][0]} values. {RESULTS_IN_ORDER}"
         )
     for name, shape in shapes.items():
         if shape[0] != SAMPLES:
@@ -55,9 +60,11 @@ def check_outputs(model: Model, runtime: Runtime, inputs: Arrays, distribution: 
         raise InputError(
             "The network gives other outputs each time, as with Dropout or noise. That breaks PPO's ratio."
         )
-    if not all(_agree(first[name][SUBSET], subset[name]) for name in names):
+    if not all(agree(first[name][SUBSET], subset[name]) for name in names):
         raise InputError("The network's outputs for a sample depend on the rest of its batch. That breaks PPO's ratio.")
 
+    if (first["values"] == 1).all():
+        raise InputError(f"The network's values are all 1, like a softmax of one number. {RESULTS_IN_ORDER}")
     logits = first["outputs"][:, : distribution.logit_count]
     if logits.shape[1] > 1 and logits.min() >= 0:
         sums = logits.sum(axis=1)
@@ -85,6 +92,7 @@ def check_terms(model: Model, loss: Loss, arrays: Arrays, rows: np.ndarray) -> b
                 )
         return terms
 
+    _refuse_untrained_layers(model, loss, batch)
     with model.perturbed(0):
         first = terms_of(np.arange(SAMPLES))
         again = terms_of(np.arange(SAMPLES))
@@ -97,13 +105,38 @@ def check_terms(model: Model, loss: Loss, arrays: Arrays, rows: np.ndarray) -> b
             continue
         # In a batch of the same size, even the rounding is the same.
         is_exact = np.allclose(first[name][:REPEATED_ROWS], repeated[name][:REPEATED_ROWS], 1e-6, 1e-9, equal_nan=True)
-        if not is_exact or not _agree(first[name][SUBSET], subset[name]):
+        if not is_exact or not agree(first[name][SUBSET], subset[name]):
             raise InputError(
                 f"The loss's term {name!r} mixes the samples of a batch, as F.mean does. Minibatches run in "
                 "micro-batches, so each sample's term must be its own. A rollout_hook can compute statistics and add "
                 "them as fields."
             )
     return "loss" in random_terms
+
+
+def _refuse_untrained_layers(model: Model, loss: Loss, batch: Arrays) -> None:
+    """Refuse a loss that calls a layer which is neither one of the model's nor frozen."""
+    allowed = set(model.parameters.values())
+
+    def check(parameter: Any) -> None:
+        if parameter not in allowed and parameter.grad_req != "null":
+            raise InputError(
+                f"The loss reads {parameter.name}, which the network in training does not use, so it would never be "
+                "trained. Make its layer an output with ActorCritic.add_head, or use learner.block in an update."
+            )
+
+    def watched_loss(F: Any, forward: Forward, tensors: Tensors) -> Tensors:
+        def forward_with_all_layers(inputs: Tensors) -> Tensors:
+            dropped = set(model.block.collect_params().values()) - allowed  # A block may drop a layer's result.
+            allowed.update(dropped)
+            outputs = forward(inputs)
+            allowed.difference_update(dropped)
+            return outputs
+
+        with watching_parameters(check):
+            return loss(F, forward_with_all_layers, tensors)
+
+    Eager(model).terms(watched_loss, batch)
 
 
 def check_gradients(model: Model, loss: Loss, arrays: Arrays, rows: np.ndarray, eager: bool, is_random: bool) -> None:
@@ -169,7 +202,7 @@ def _trial_batch(arrays: Arrays, rows: np.ndarray) -> Arrays:
     return batch
 
 
-def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+def agree(first: np.ndarray, second: np.ndarray) -> bool:
     """Return whether two results differ only by rounding."""
     size = np.abs(first[np.isfinite(first)]).max(initial=0)
     return first.shape == second.shape and np.allclose(first, second, 1e-3, 1e-4 * size + 1e-6, equal_nan=True)

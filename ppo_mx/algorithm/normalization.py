@@ -1,5 +1,6 @@
 """The statistics that an agent keeps beside its network: of observations, of rewards, and a fitted baseline."""
 
+import math
 from typing import Any
 
 import cv2
@@ -103,12 +104,33 @@ class ImageNormalizer(ObservationNormalizer):
 
 
 class RewardScaler(RunningMoments):
-    """The moments of the running discounted return (Engstrom et al. 2020, arXiv:2005.12729)."""
+    """The moments of the running discounted return (Engstrom et al. 2020, arXiv:2005.12729).
+
+    The scale is their deviation, or more where that keeps every return so far within `limit`.
+    """
+
+    def __init__(self, limit: float = math.inf) -> None:
+        super().__init__()
+        self._limit = limit
+        self._largest = 0.0
 
     @property
     def scale(self) -> float:
-        # The floor keeps rewards sane where the return is all but constant.
-        return max(float(np.sqrt(self.variance)), 0.1 * abs(float(self.mean))) or 1.0
+        floor = 0.1 * abs(float(self.mean))  # It keeps rewards sane where the return is all but constant.
+        return max(float(np.sqrt(self.variance)), floor, self._largest / self._limit) or 1.0
+
+    def update(self, samples: np.ndarray, ranks: Ranks = ALONE) -> None:
+        super().update(samples, ranks)
+        if self._limit < math.inf:
+            largest_of_ranks = ranks.gather(float(np.abs(samples).max(initial=0)))
+            self._largest = max(self._largest, *largest_of_ranks)
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"largest": self._largest}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self._largest = state["largest"]
 
 
 def running_returns(

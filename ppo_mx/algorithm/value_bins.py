@@ -54,6 +54,14 @@ def bin_values(bins: int) -> np.ndarray:
     return np.sign(centers) * ((np.abs(centers) + 1) ** 2 - 1 - width**2 * (DEVIATION**2 + 1 / 12))
 
 
+def largest_value(bins: int | None) -> float:
+    """Return the largest value whose Gaussian lies within the bins, up to 3 deviations. No bins set no limit."""
+    if not bins:
+        return math.inf
+    squeezed = OUTER_EDGE - 3 * DEVIATION * 2 * OUTER_EDGE / bins
+    return (squeezed + 1) ** 2 - 1
+
+
 def target_histogram(F: Any, targets: Tensor, bins: int) -> Tensor:
     """Return (B, bins): the mass of a Gaussian around each target that falls into each bin."""
     squeezed = F.clip(F.sign(targets) * (F.sqrt(1 + F.abs(targets)) - 1), -OUTER_EDGE, OUTER_EDGE)

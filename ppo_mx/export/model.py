@@ -13,6 +13,7 @@ from ppo_mx.algorithm.action_distribution import DETERMINISTIC, ILLEGAL_LOGIT
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.normalization import FEATURE_LIMIT, FittedBaseline, ImageNormalizer
 from ppo_mx.arrays import MASKS, STATES
+from ppo_mx.config import Config, references
 from ppo_mx.envs.actions import ActionCodec, Choices, Reals
 from ppo_mx.envs.nesting import has_dict, is_nested, path_name
 from ppo_mx.envs.observations import Leaf, ObservationCodec
@@ -52,10 +53,21 @@ def to_onnx(agent: Agent) -> onnx.ModelProto:
         builder.output(NEXT_STATES, results[STATES], np.float32, agent.model.input_shapes[STATES])
 
     model = builder.model()
-    preprocessing = agent.config._suite.preprocessing()
-    if preprocessing:
-        onnx.helper.set_model_props(model, {"preprocessing": json.dumps(preprocessing)})
+    onnx.helper.set_model_props(model, _metadata(agent.config))
     return model
+
+
+def _metadata(config: Config) -> dict[str, str]:
+    """Return what lies between the env and the model: the suite's preprocessing, and the user's own code."""
+    metadata = {}
+    preprocessing = config._suite.preprocessing()
+    if preprocessing:
+        metadata["preprocessing"] = json.dumps(preprocessing)
+    if config.env_factory != type(config).env_factory:
+        metadata["env_factory"] = references.display_name(config.env_factory)
+    if config.env_wrappers:
+        metadata["env_wrappers"] = json.dumps([references.display_name(wrapper) for wrapper in config.env_wrappers])
+    return metadata
 
 
 def named_inputs(codec: ObservationCodec, name: str) -> dict[str, list[Leaf]]:

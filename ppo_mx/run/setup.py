@@ -14,8 +14,7 @@ from ppo_mx.algorithm.collector import plan_envs
 from ppo_mx.algorithm.ppo import PPO
 from ppo_mx.config import Config
 from ppo_mx.config.constants import NO_LITERAL
-from ppo_mx.config.experiment import Experiment, base_config, compare_with_training, refuse_changes, with_defaults
-from ppo_mx.config.metadata import action_settings
+from ppo_mx.config.experiment import compare_with_training
 from ppo_mx.config.references import UNSAVED
 from ppo_mx.config.schedules import Schedule
 from ppo_mx.envs.observations import ObservationCodec
@@ -27,10 +26,10 @@ from ppo_mx.parallel.ranks import Ranks
 from ppo_mx.run import announcement
 from ppo_mx.run.callbacks import Callback, checked_callbacks
 from ppo_mx.run.evaluation import choose_threads, has_large_images, refuse_unusable_epsilon
+from ppo_mx.run.initial_policy import read_initial_policy, take_initial_policy
 from ppo_mx.run.interrupts import Interrupts
 from ppo_mx.run.loop import Checkpoint, TrainingLoop
 from ppo_mx.run.planning import RunPlan, TrainingJob, describe_difference, plan_run
-from ppo_mx.run.saved import read_policy
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.folder import CONFIG, RunFolder
 from ppo_mx.run_folder.record import RunRecord
@@ -77,10 +76,11 @@ def run_job(job: TrainingJob, ranks: Ranks, passed_callbacks: Sequence[Callback]
             env_plan = plan_envs(config, ranks, env_threads, spaces, beginning.checkpoint is None)
             cleanup.enter_context(plan.experiment.code.in_use())
             cleanup.enter_context(hardware.limited_threads(threads))
-            agent, runtime = _build_agent(config, spaces, precision, ranks_on_host.index(ranks.index))
+            agent, runtime = _build_agent(beginning, spaces, precision, ranks_on_host.index(ranks.index))
+            _refuse_oversized_buffer(agent, beginning, len(ranks_on_host) / ranks.count)
             envs = cleanup.enter_context(closing(open_envs(plan.experiment, env_plan)))
             ppo = PPO(agent, envs, runtime, ranks, interrupts.is_stopping)
-            fresh_episodes = _start_or_restore(ppo, beginning.checkpoint, beginning.initial_policy)
+            fresh_episodes = _start_or_restore(ppo, beginning)
 
         if ppo.step >= config.total_steps or ppo.has_reached_target():
             with ranks.sync_errors():
@@ -129,14 +129,20 @@ def _find_beginning(job: TrainingJob, ranks: Ranks, share_on_host: float) -> Beg
         return Beginning(plan, plan.env.spaces, checkpoint, None, edits)
     plan = plan_run(experiment, None, share_on_host, is_new_run=not job.resuming)
     if experiment.config.init_from:
-        initial_policy, spaces = _read_initial_policy(plan.experiment, plan.env.spaces)
+        initial_policy, spaces = read_initial_policy(plan.experiment, plan.env.spaces)
         return Beginning(plan, spaces, None, initial_policy, [])
     return Beginning(plan, plan.env.spaces, None, None, [])
 
 
-def _build_agent(config: Config, spaces: Spaces, precision: str, local_rank: int) -> tuple[Agent, Runtime]:
+def _build_agent(beginning: Beginning, spaces: Spaces, precision: str, local_rank: int) -> tuple[Agent, Runtime]:
     """Return an agent with its first weights, and the runtime in which it trains."""
-    agent = Agent(config, spaces, local_rank=local_rank)
+    config = beginning.plan.experiment.config
+    pads_images = True
+    if beginning.checkpoint:
+        pads_images = beginning.checkpoint.policy["pads_images"]
+    elif beginning.initial_policy:
+        pads_images = beginning.initial_policy["pads_images"]
+    agent = Agent(config, spaces, local_rank=local_rank, pads_images=pads_images)
     agent.model.initialize(seeds.integer_seed(config.seed, seeds.Stream.WEIGHTS))
     agent.check_network()
     if precision == "bfloat16":
@@ -154,36 +160,13 @@ def _read_checkpoint(folder: RunFolder) -> Checkpoint | None:
     return Checkpoint(*folder.checkpoints.read_first_whole(steps[::-1], (POLICY, TRAINING)))
 
 
-def _read_initial_policy(experiment: Experiment, spaces: Spaces) -> tuple[dict[str, Any], Spaces]:
-    """Return the policy of `init_from`, and the new run's spaces in the order that its weights expect."""
-    source = experiment.config.init_from or ""
-    policy = read_policy(source, "latest").policy
-    trained = with_defaults(policy["config"])
-    refuse_changes(action_settings(Config), trained, with_defaults(experiment.to_data()), "With init_from, the new run")
-    theirs = Spaces.from_state(policy["spaces"], base_config(trained))
-    arranged = spaces.arranged_like(theirs, experiment.config)
-    if arranged is None:
-        raise InputError(
-            f"init_from {source} has the spaces {theirs.observations.space} and {theirs.actions.space}, "
-            f"but the new run has {spaces.observations.space} and {spaces.actions.space}. The parts' names, "
-            "shapes and layouts must agree, and so must the actions' bounds."
-        )
-    return policy, arranged
-
-
-def _start_or_restore(ppo: PPO, checkpoint: Checkpoint | None, initial_policy: dict[str, Any] | None) -> list[str]:
+def _start_or_restore(ppo: PPO, beginning: Beginning) -> list[str]:
     """Put the agent and the envs into their first state. Return why any saved episodes had to begin afresh."""
-    agent = ppo.agent
-    if checkpoint:
-        agent.restore(checkpoint.policy)
-        return ppo.restore(checkpoint.training)
-    if initial_policy:
-        state = agent.state()  # What only the new agent has stays as it was drawn.
-        weights = state["weights"] | initial_policy["weights"]
-        agent.restore(state | initial_policy | {"weights": weights})
-        new_weights = [name for name in state["weights"] if name not in initial_policy["weights"]]
-        if new_weights:
-            say(f"{agent.config.init_from} has no {', '.join(new_weights)}. Those weights are new.")
+    if beginning.checkpoint:
+        ppo.agent.restore(beginning.checkpoint.policy)
+        return ppo.restore(beginning.checkpoint.training)
+    if beginning.initial_policy:
+        take_initial_policy(ppo.agent, beginning.initial_policy)
     ppo.start()
     return []
 
@@ -235,6 +218,22 @@ def _refuse_unusable(plan: RunPlan, ranks: Ranks) -> None:
         raise InputError("eager runs in one process, and not under mpiexec.")
     refuse_unusable_epsilon(config, plan.env.spaces)
     trees.encode(plan.env.env_state, "env_state")  # It raises if a checkpoint cannot hold that state.
+
+
+def _refuse_oversized_buffer(agent: Agent, beginning: Beginning, share_on_host: float) -> None:
+    """Refuse a new run whose auxiliary phase would keep more samples than fit in memory."""
+    config = agent.config
+    if not config.auxiliary_interval or beginning.checkpoint:  # A checkpoint's samples are in memory already.
+        return
+    rollout_steps = config.num_envs * config.horizon
+    if config.paths:
+        rollout_steps = config.paths * config.max_path_length
+    samples = min(config.auxiliary_interval * rollout_steps * agent.spaces.rows_per_env, config.total_steps)
+    sample_bytes = sum(array.nbytes for array in agent.blank_inputs(1).values())
+    hardware.refuse_oversized(
+        samples * sample_bytes * share_on_host,
+        f"Lower auxiliary_interval: its buffer of {config.auxiliary_interval:,} rollouts",
+    )
 
 
 def _refuse_steps_at_zero_rate(config: Config) -> None:

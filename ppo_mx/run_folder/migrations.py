@@ -221,6 +221,8 @@ def upgraded_archive(tree: Tree) -> Tree:
             tree = _policy_of_format_2(tree)
         if version < 4:
             tree = tree | {"config": _settings_of_format_3(tree["config"])}
+        if "pads_images" not in tree:
+            tree = _policy_without_padding(tree)
     elif "envs" in tree:
         if version < 2:
             tree = _training_of_format_1(tree)
@@ -290,6 +292,14 @@ def _training_of_format_2(training: Tree) -> Tree:
         "user_states": [training["hook"]["state"]],
         "envs": [{"env_state": []} | env for env in training["envs"]],
     }
+
+
+def _policy_without_padding(policy: Tree) -> Tree:
+    """Keep the convolutions unpadded, though they may miss an image's edge, and the reward scale as it stands."""
+    policy = policy | {"pads_images": False}
+    if "return_moments" in policy:
+        policy["return_moments"] = policy["return_moments"] | {"largest": 0.0}
+    return policy
 
 
 def _training_of_format_3(training: Tree) -> Tree:

@@ -1,6 +1,8 @@
-"""Copying a Gluon block, so that training never changes one that the user holds."""
+"""What Gluon lacks for its blocks: copying one, and seeing which parameters are read."""
 
 import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -8,6 +10,22 @@ from ppo_mx.runtime.engine import mx
 
 GLUON_OBJECTS = (mx.gluon.Block, mx.gluon.Parameter, mx.gluon.ParameterDict)
 GLUON_CONTAINERS = ("_children", "_reg_params", "_params", "_forward_hooks", "_forward_pre_hooks")
+
+
+@contextmanager
+def watching_parameters(watch: Callable[[Any], None]) -> Iterator[None]:
+    """Call `watch` with each parameter that a layer is about to read, on NDArrays."""
+    read = mx.gluon.Parameter.data
+
+    def watch_and_read(parameter: Any, ctx: Any = None) -> Any:
+        watch(parameter)
+        return read(parameter, ctx)
+
+    mx.gluon.Parameter.data = watch_and_read
+    try:
+        yield
+    finally:
+        mx.gluon.Parameter.data = read
 
 
 def copy_block(block: Any) -> Any:

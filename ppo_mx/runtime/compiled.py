@@ -12,6 +12,7 @@ in allocation.
 import ctypes
 import functools
 import math
+import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from ppo_mx.arrays import SEQUENCE_STARTS, Arrays, Shapes, concatenate, row_count, zero_scalars
+from ppo_mx.errors import InputError
 from ppo_mx.parallel.hardware import cpu_flags
 from ppo_mx.runtime import rewrites
 from ppo_mx.runtime.eager import Gradient, Loss
@@ -37,6 +39,8 @@ ROW_WEIGHTS = "row_weights:"
 DECOY = "decoy:"
 """A variable that only asks for a gradient. `_with_decoy_gradient` says why."""
 C_API = mx.base._LIB
+_inference_lock = threading.RLock()
+"""Threads take turns, since an executor has one set of buffers and all executors share MXNet's scratch memory."""
 
 
 @dataclass
@@ -64,6 +68,10 @@ class Compiled:
         self._micro_batch_rows = min(power_of_two, MAX_MICRO_BATCH_ROWS)
 
     def outputs(self, inputs: Arrays, names: Sequence[str]) -> Arrays:
+        with _inference_lock:
+            return self._outputs(inputs, names)
+
+    def _outputs(self, inputs: Arrays, names: Sequence[str]) -> Arrays:
         key = tuple(names)
         if key not in self._inferences:
             self._inferences[key] = self._compile_inference(inputs, names)
@@ -154,6 +162,12 @@ class Compiled:
         table = mx.sym.stop_gradient(mx.sym.stack(*terms.values()))
         objective = mx.sym.make_loss(mx.sym.elemwise_mul(first_term, mx.sym.var(ROW_WEIGHTS)))
         symbol = model.renamed(mx.sym.Group([objective, table]))
+        unknown = sorted(set(symbol.list_inputs()) - {*shapes, *self._weights, ROW_WEIGHTS})
+        if unknown:
+            raise InputError(
+                f"The loss reads {unknown[0]}, which the network does not use. "
+                "Call that layer in an update function, with learner.forward, or put its results into the samples."
+            )
         symbol = with_broadcasting(symbol, model.shapes(TRACED_ROWS) | shapes)
 
         graph, tilings = self._optimized(symbol, batch, shapes | {ROW_WEIGHTS: (TRACED_ROWS,)})

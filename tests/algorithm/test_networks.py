@@ -1,10 +1,14 @@
+import importlib
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from helpers import FRAMES, VECTORS, new_agent, tiny
+from helpers import FRAMES, TWO_ACTIONS, VECTORS, new_agent, tiny
 from ppo_mx import InputError, load
+from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.architecture import recorded_features
+from ppo_mx.envs.spaces import Spaces
 from ppo_mx.networks import ActorCritic, ConvActorCritic
 from ppo_mx.runtime.engine import mx
 
@@ -73,6 +77,9 @@ def test_centering_removes_each_images_own_background():
     [
         (lambda: "a block", "HybridBlock"),
         (lambda width: None, "may ask by name"),
+        (nn.Sequential, "rename forward"),
+        (nn.Dense(2), "lambda: block"),
+        (lambda: nn.Dense(2).load_parameters("w.params"), "w.params"),
         (lambda: nn.Dense(2), "must return outputs and values"),
         (lambda: ActorCritic(5, lambda: nn.Dense(4), shared_trunk=True), r"shape \(B, 2\)"),
         (lambda: ActorCritic(2, lambda: nn.Conv2D(4, 3), shared_trunk=True), "cannot take observations"),
@@ -117,3 +124,25 @@ def test_a_head_reads_the_features_that_it_asks_for(train):
     assert (found["features"].shape, found["value_features"].shape) == ((6, 5), (6, 7))
     assert extras["reward"].asnumpy() == pytest.approx(block.reward(found["features"]).asnumpy())
     assert extras["cost"].asnumpy() == pytest.approx(block.cost(found["value_features"]).asnumpy())
+
+
+@pytest.mark.parametrize("size", [(64, 64), (96, 96), (45, 54)])
+@pytest.mark.parametrize("in_dict", [False, True])
+def test_the_default_network_sees_every_corner(size, in_dict):
+    space = spaces.Box(0, 255, (1, *size), np.uint8)
+    config = tiny(conv_filters=(2, 2, 2), hidden_sizes=2, activation="tanh")
+    agent = new_agent(config, spaces.Dict(image=space) if in_dict else space)
+    images = np.zeros((5, 1, *size), np.uint8)
+    images[[1, 2, 3, 4], 0, [0, 0, -1, -1], [0, -1, 0, -1]] = 255
+    values = agent.predict({"image": images} if in_dict else images).values
+    assert values[0] == 0
+    assert values[1:].all()
+
+
+@pytest.mark.parametrize("preset", ["atari", "atari_fast", "breakout", "pong"])
+def test_no_preset_is_padded(preset):
+    config = importlib.import_module(f"experiments.hyperparams.{preset}").config
+    top, bottom, left, right = config.crop
+    space = spaces.Box(0, 255, (4, config.frame_height - top - bottom, config.frame_width - left - right), np.uint8)
+    graphs = [Agent(config, Spaces(space, TWO_ACTIONS, config), pads_images=pads).model.graph() for pads in (0, 1)]
+    assert graphs[0] == graphs[1]

@@ -110,3 +110,14 @@ class OneValue(mx.gluon.HybridBlock):
 def test_what_cannot_go_with_bins_is_refused(train, settings, message):
     with pytest.raises(InputError, match=message):
         train(**BINNED | settings)
+
+
+@pytest.mark.parametrize("bins", [21, 101])
+@pytest.mark.parametrize("reward", [1, -300])
+def test_one_reward_after_5000_steps_fits_into_the_bins(bins, reward):
+    agent = new_agent(tiny(value_bins=bins, scale_rewards=True))
+    agent.reward_scaler.update(np.append(np.zeros(4999), reward))
+    agent.reward_scaler.update(np.zeros(5000))
+    scale = agent.copy().reward_scale
+    value = histogram([reward / scale], bins) @ bin_values(bins)
+    assert value * scale == pytest.approx([reward], rel=0.005)

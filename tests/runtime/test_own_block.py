@@ -150,3 +150,53 @@ def test_batch_norm_with_frozen_statistics_trains_as_in_gluon(cli, train, axis, 
     assert trained["network.trunk.2.beta"].all()
     if axis == 1:  # MXNet's exporter refuses a negative axis.
         assert cli("export", fast, "--output=policy.onnx").status == 0
+
+
+class Swapped(Block):
+    def __init__(self, num_outputs):
+        super().__init__()
+        self.logits = nn.Dense(num_outputs)
+
+    def hybrid_forward(self, F, observations):
+        logits, values = super().hybrid_forward(F, observations)
+        return values, F.softmax(logits)
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+def test_values_and_then_probabilities_are_refused(train, env):
+    with pytest.raises(ppo_mx.InputError, match="`logits, values` in that order, with no softmax"):
+        train(env=env, network_factory=Swapped)
+
+
+def test_a_factorys_own_seed_fixes_only_the_weights_that_it_draws(train):
+    def factory():
+        mx.random.seed(7)
+        return initialized(mx.init.Xavier())  # The first layer has no shape yet.
+
+    runs = [train(str(seed), network_factory=factory, seed=seed, learning_rate=0, total_steps=32) for seed in (1, 2)]
+    first, other = (RunFolder(run).read_policy()["weights"] for run in runs)
+    assert np.array_equal(first["network.logits.weight"], other["network.logits.weight"])
+    assert not np.array_equal(first["network.first.weight"], other["network.first.weight"])
+
+
+def test_one_trunk_cannot_be_two():
+    trunk = nn.Dense(4)
+    with pytest.raises(ppo_mx.InputError, match="a new block at each call"):
+        ActorCritic(2, lambda: trunk, shared_trunk=False)
+
+
+@pytest.mark.parametrize(
+    ("eager", "grad_req", "message"),
+    [(False, "write", "add_head"), (True, "write", "add_head"), (False, "null", "learner.forward")],
+)
+def test_a_layer_that_only_the_loss_calls_is_refused(train, eager, grad_req, message):
+    block = Block()
+    block.extra = nn.Dense(1)
+    block.initialize()
+    block.extra.collect_params().setattr("grad_req", grad_req)
+
+    def loss(F, data, config):
+        return {"loss": F.square(block.extra(data.outputs)).reshape((-1,))}
+
+    with pytest.raises(ppo_mx.InputError, match=message):
+        train(network_factory=lambda: block, loss_function=loss, eager=eager)

@@ -69,10 +69,10 @@ def test_the_readmes_idea(cli):
     assert cli("train", "dual.py", *SHORT).status == 0
 
 
-def follow(name, module):
+def follow(blocks, module):
     """Run a page's examples, on fewer steps. Return the last command's result."""
     command = f'ppo-mx() {{ {shlex.join(PPO_MX)} "$@"; }}; PATH={shlex.quote(sysconfig.get_path("scripts"))}:$PATH'
-    for language, code in code_blocks(name):
+    for language, code in blocks:
         if language == "python":
             with Path(module).open("a") as file:
                 file.write(with_frozen_presets(code).replace("40_000", "8_000").replace("50_000", "512"))
@@ -82,9 +82,22 @@ def follow(name, module):
     return result
 
 
+def follow_in_process(blocks, trained):
+    """Run examples on a few steps. The tests' preset has a smaller network, so its `trained` run is the agent."""
+    few_steps = ["--episodes=1", "--max-steps=9"]
+    for language, code in blocks:
+        if language == "python":
+            Path(code.split()[1]).write_text(with_frozen_presets(code))
+            continue
+        for line in code.splitlines():
+            command, *words = line.replace("1-5", "1").replace("pretrained:breakout", trained).split()[1:]
+            shorter = {"evaluate": few_steps, "record": few_steps, "train": SHORT, "sweep": SHORT}.get(command, [])
+            main([command, *words, *shorter])
+
+
 @pytest.mark.slow
 def test_the_walk_through_an_idea():
-    assert "probability of beating PPO" in follow("ideas.md", "dual.py").stdout
+    assert "probability of beating PPO" in follow(code_blocks("ideas.md"), "dual.py").stdout
     assert Path("dual-clip.png").stat().st_size
 
 
@@ -93,15 +106,8 @@ def test_the_recipes():
     Path("experiments/ideas").mkdir(parents=True)
     for idea in ROOT.glob("experiments/ideas/[!_]*.py"):
         Path("experiments/ideas", idea.name).write_text(with_frozen_presets(idea.read_text()))
-    for language, code in code_blocks("recipes.md"):
-        if language == "python":
-            Path(code.split()[1]).write_text(with_frozen_presets(code))
-            continue
-        for line in code.splitlines():
-            command, *words = line.replace("1-5", "1").split()[1:]
-            shorter = {"evaluate": ["--episodes=1", "--max-steps=9"], "report": []}.get(command, SHORT)
-            main([command, *words, *shorter])
-    assert len(list(Path("runs").iterdir())) == 4
+    follow_in_process(code_blocks("recipes.md"), trained="bricks")
+    assert len(list(Path("runs").iterdir())) == 6
 
 
 def test_the_table_of_tensor_calls():
@@ -121,8 +127,10 @@ def test_the_table_of_tensor_calls():
 def test_every_public_name_is_in_the_reference_with_its_arguments(package):
     module = pkgutil.resolve_name(package)
     for name in module.__all__:
-        assert f"::: {package}.{name}\n" in page("reference.md")
         item = getattr(module, name)
+        if inspect.ismodule(item):  # MXNet's own
+            continue
+        assert f"::: {package}.{name}\n" in page("reference.md")
         members = {name: item}
         if name in ("Policy", "Learner", "Batch", "Iteration"):
             members = vars(item)
@@ -141,10 +149,14 @@ def is_in_the_reference(entry, member):
 
 @pytest.mark.slow
 def test_the_tutorial():
-    result = follow("tutorial.md", "windy.py")
+    blocks = code_blocks("tutorial.md")
+    on_breakout = [block for block in blocks if "breakout" in block[1]]
+    follow_in_process(on_breakout, trained="trial")
+    assert RunFolder("tuned").read_settings()["epsilon"] == 0.01
+    result = follow([block for block in blocks if block not in on_breakout], "windy.py")
     assert result.stdout == "windy.onnx\n[0 1]\n"
     assert len(list(Path("sweep").glob("*/score.json"))) == 6
-    assert all(Path(name).stat().st_size for name in ("sweep/curves.png", "entropy.png", "windy.mp4"))
+    assert all(Path(name).stat().st_size for name in ("sweep/curves.png", "entropy.png", "windy.mp4", "tuned.mp4"))
 
 
 def test_the_atari_tables_come_from_the_report(cli, monkeypatch):

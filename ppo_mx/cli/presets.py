@@ -33,7 +33,6 @@ class Presets:
 
     package: str
     """Each of its modules defines a `config`."""
-    pretrained: Path | None = None
 
     def names(self) -> list[str]:
         modules = pkgutil.iter_modules(importlib.import_module(self.package).__path__)

@@ -34,6 +34,7 @@ COMMANDS = {
     "evaluate": Command("one_run:evaluate", "RUN", "score a run's policy"),
     "record": Command("one_run:record", "RUN --output FILE", "film it, as MP4 or GIF"),
     "export": Command("one_run:export", "RUN --output FILE.onnx", "save it for onnxruntime"),
+    "runs": Command("report:runs", "[PATH...]", "list runs, with their status"),
     "plot": Command("report:plot", "RUN... --output FILE", "draw learning curves"),
     "sweep": Command("sweep:sweep", "PRESET_OR_FILE.py [FLAGS]", "train seeds by a grid of settings"),
     "tune": Command("tune:tune", "PRESET_OR_FILE.py [FLAGS]", "search for better settings"),

@@ -7,8 +7,8 @@ from ppo_mx.cli import program
 from ppo_mx.cli.presets import Presets
 
 PRETRAINED = Path(__file__).parents[2] / "experiments/pretrained"
-PRESETS = Presets("frozen_presets", PRETRAINED)
-SHIPPED = Presets("experiments.hyperparams", PRETRAINED)
+PRESETS = Presets("frozen_presets")
+SHIPPED = Presets("experiments.hyperparams")
 PPO_MX = [sys.executable, "-c", "import command; command.main()"]
 
 

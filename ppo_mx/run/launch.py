@@ -14,7 +14,16 @@ from typing import Any
 import psutil
 
 from ppo_mx.config import Config
-from ppo_mx.errors import InputError, RunError, exit_status, install_hint, missing_modules, require_extra
+from ppo_mx.errors import (
+    STDERR,
+    STDOUT,
+    InputError,
+    RunError,
+    exit_status,
+    install_hint,
+    missing_modules,
+    require_extra,
+)
 from ppo_mx.parallel.children import STOP_SIGNALS, Child, ChildDied
 from ppo_mx.parallel.hardware import core_count
 from ppo_mx.parallel.ranks import ALONE, LOCAL_LAUNCHER, Ranks, job_ranks, launched_ranks
@@ -82,16 +91,23 @@ def _run_in_workers(job: TrainingJob, workers: int) -> Path:
         raise InputError(f"workers above 1 needs MPICH's {LOCAL_LAUNCHER}. {install_hint('mpi')}")
     if not job.resuming:
         plan_run(job.experiment)  # It fails early on a wrong env, and finds the user's files and constants.
+    # The ranks write straight to our streams, since the launcher's pipes are no terminal and break on non-ASCII text.
+    streams = {stream: os.dup(stream) for stream in (STDOUT, STDERR)}
     # The launcher would kill the ranks before they had saved. So it inherits a mask that makes it deaf to signals.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        child = Child(_run_as_worker, job, launcher=[launcher, "-n", str(workers)])
+        child = Child(_run_as_worker, job, streams, launcher=[launcher, "-n", str(workers)], pass_fds=streams.values())
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for descriptor in streams.values():
+            os.close(descriptor)
     return wait_for_training(child, job.folder, is_launcher=True)
 
 
-def _run_as_worker(job: TrainingJob) -> Path:
+def _run_as_worker(job: TrainingJob, streams: dict[int, int]) -> Path:
+    for stream, inherited in streams.items():
+        os.dup2(inherited, stream)
+        os.close(inherited)
     ranks = Ranks.of_mpi_job()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     return _run_as_rank(job, ranks, ())

@@ -15,13 +15,16 @@ from ppo_mx.policy import Policy
 from ppo_mx.run.announcement import announce_unsaved_code
 from ppo_mx.run.callbacks import Callback, Iteration
 from ppo_mx.run.evaluation import Evaluation, describe_score, evaluate
+from ppo_mx.run.health import HealthCheck
 from ppo_mx.run.interrupts import Interrupts
 from ppo_mx.run.planning import RunPlan, TrainingJob
 from ppo_mx.run.progress import ProgressReport
+from ppo_mx.run.published import published_curves
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.files import Row
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.run_folder.record import Status
+from ppo_mx.run_folder.trackers import Trackers, chosen_trackers
 from ppo_mx.seeds import Stream
 
 
@@ -104,6 +107,7 @@ class TrainingLoop:
                 self._recorder.add_iteration(metrics, episodes, writes_row)
                 if evaluation:
                     is_best = self._recorder.add_evaluation(step, self._wall_seconds(), evaluation)
+                self._recorder.send_to_trackers(step)
 
         snapshot.training["wall_seconds"] = self._wall_seconds()
         self._snapshot = snapshot
@@ -223,6 +227,8 @@ class Recorder:
         self._record = plan.record
         self._complete_info_keys = list(config.info_keys)
         self._row: dict[str, float | None] = {}
+        self._untracked_rows: dict[str, Row] = {}
+        self._summary: dict[str, Any] = {"status": "failed"}  # until the run has saved how it ended
 
         folder.write_record(plan.record)
         self._write_experiment()
@@ -232,12 +238,9 @@ class Recorder:
 
         scores = [score for score in folder.evaluated_steps().values() if score is not None]
         self._best_return = max(scores, default=-math.inf)
-        self._events = None
-        if config.tensorboard:
-            from ppo_mx.run_folder.events import EventLog
-
-            self._events = EventLog(folder, experiment.to_data())
-        self._progress = ProgressReport(step, config.total_steps, quiet)
+        self._health = HealthCheck(config.total_steps, has_discrete_actions=bool(plan.env.spaces.actions.sizes))
+        self._trackers = Trackers(chosen_trackers(config), folder, experiment.to_data())
+        self._progress = ProgressReport(config, published_curves(plan.record, config), quiet)
 
     def _write_experiment(self) -> None:
         self._folder.write_experiment(self._experiment.to_data(), self._experiment.code)
@@ -253,20 +256,26 @@ class Recorder:
         self._row |= metrics  # A number that only some iterations give waits for the next row.
         if writes_row:
             self._folder.metrics.append([self._row])
-            if self._events:
-                self._events.add("train", self._row)
+            self._untracked_rows["train"] = self._row
             self._row = {}
         self._progress.show(metrics, writes_row)
+        for note in self._health.notes(metrics):
+            self._progress.note(note)
 
     def add_evaluation(self, step: int, wall_seconds: float, evaluation: Evaluation) -> bool:
         """Log an evaluation, and return whether it is the best so far."""
         row = {"step": step, "wall_seconds": wall_seconds, **evaluation.summary()}
         self._folder.evaluations.append([row])
-        if self._events:
-            self._events.add("evaluation", row)
+        self._untracked_rows["evaluation"] = row
         self._progress.note(f"Evaluation at step {step:,}: {describe_score(row)}")
         self._best_return = max(self._best_return, evaluation.mean_return)
         return evaluation.mean_return == self._best_return
+
+    def send_to_trackers(self, step: int) -> None:
+        """Send the rows that this iteration has logged. W&B takes all of a step's numbers at once."""
+        if self._untracked_rows:
+            self._trackers.log(step, self._untracked_rows)
+            self._untracked_rows = {}
 
     def add_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Write a checkpoint, and delete those that are neither recent nor the best."""
@@ -282,14 +291,15 @@ class Recorder:
 
     def record_end(self, step: int, status: Status, error: str | None) -> None:
         record = self._record
+        self._summary = {"status": status}
         if status == "finished":
             record = record.with_facts({"stopped_by": self.stopped_by})
+            self._summary["final_score"] = self._folder.evaluated_steps().get(step)
         self._folder.write_record(dataclasses.replace(record, step=step, status=status, error=error))
 
     def close(self) -> None:
         self._progress.close()
-        if self._events:
-            self._events.close()
+        self._trackers.close(self._summary)
 
 
 def _crossed(interval: int, before: int, after: int) -> bool:

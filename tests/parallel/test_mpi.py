@@ -48,9 +48,10 @@ def test_resume_is_exact(train):
 @pytest.mark.slow
 def test_a_fault_in_one_rank_is_told_once(cli, monkeypatch):
     monkeypatch.setenv("FAULT", "raise")
-    outcome = cli("train", "discrete", *TINY_FLAGS, "--env", toy("Faulty"), "--workers=2", "--run-dir=run")
+    # The launcher's own pipes would break on this name.
+    outcome = cli("train", "discrete", *TINY_FLAGS, "--env", toy("Faulty"), "--workers=2", "--run-dir=café")
     assert (outcome.status, outcome.err.count("KeyError: 'the lab is on fire'")) == (1, 1)
-    assert saved_steps("run")[-1] == 64
+    assert saved_steps("café")[-1] == 64
 
 
 @pytest.mark.slow
@@ -120,6 +121,7 @@ def test_one_task_of_a_scheduler_starts_workers(cli, monkeypatch):
     [
         ({"PMIX_RANK": "0", "SLURM_NTASKS": "4"}, "train", "cannot join them into one job"),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "train", "cannot join them into one job"),
+        ({"SLURM_STEP_NUM_TASKS": "4"}, "train", "srun started 4 tasks without MPI"),
         ({"PMI_SIZE": "2"}, "sweep", "without mpiexec"),
         ({"PMI_SIZE": "1"}, "train", "workers 1"),
     ],

@@ -1,3 +1,4 @@
+import re
 import shutil
 import struct
 import sys
@@ -36,14 +37,12 @@ def test_a_failed_write_is_named_and_does_not_hang(tmp_path):
     rows = "".join(f"{step},1,2,3,4,5,6,7,8,9\n" for step in range(2000))
     (tmp_path / "metrics.csv").write_text("step,a,b,c,d,e,f,g,h,i\n" + rows)
     program = f"""
-import pathlib, resource
-from ppo_mx.errors import WriteError
-from ppo_mx.run_folder.events import EventLog
+import resource
 from ppo_mx.run_folder.folder import RunFolder
+from ppo_mx.run_folder.trackers import Trackers
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-try:
-    EventLog(RunFolder(pathlib.Path({str(tmp_path)!r})), {{}}).close()
-except WriteError as error:
-    print(error)
+Trackers(["tensorboard"], RunFolder({str(tmp_path)!r}), {{}}).close({{}})
 """
-    assert run_process(sys.executable, "-c", program).stdout == f"Cannot write {tmp_path}: File too large.\n"
+    result = run_process(sys.executable, "-c", program)
+    assert result.returncode == 0
+    assert re.search("^The tracker tensorboard failed.*File too large", result.stderr, re.MULTILINE)

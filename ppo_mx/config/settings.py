@@ -120,7 +120,8 @@ class Config:
     normalize_pictures: bool | None = setting(None, shapes_actions=True, needs=[IMAGES])
     """Standardise each pixel by its running mean and deviation. None means only in small images."""
     picture_layout: Literal["auto", "channels_first", "channels_last", "flat"] = setting("auto", fixed=True)
-    """Where an image has its channels. Auto takes the last axis if that is the shortest, and flat makes a vector."""
+    """Where an image has its channels. Auto takes the axis beside a square, or else an end that is at most half as long
+    as the others. Flat makes a vector."""
     observation_scale: Positive | None = setting(None, shapes_actions=True, needs=[OUR_NETWORK])
     """Our networks multiply their input by this. None means 1/255 for uint8 images, and otherwise 1."""
     drop_observations: Names = setting((), shapes_actions=True)

@@ -9,14 +9,16 @@ from ale_py import Action, ALEInterface, LoggerMode, roms
 from atari.config import AtariConfig
 from atari.games import find_game
 from atari.native import NativeAtari
+from atari.rules import unwrap_reward
 from atari.wrappers import wrap
+from ppo_mx.envs.make import add_wrappers
 from ppo_mx.errors import InputError
 
 
 def make_env(
     config: AtariConfig, render_mode: str | None = None, num_envs: int | None = None
 ) -> gym.Env | gym.vector.VectorEnv:
-    """Build one game in our wrappers, or a vector of games.
+    """Build one game in our wrappers, or a vector of games, inside the config's `env_wrappers`.
 
     Args:
         config: The game and its preprocessing. Observations are (frames x channels, height, width) uint8.
@@ -25,7 +27,7 @@ def make_env(
     """
     config = config._validated()
     if num_envs and config._suite.has_pausable_envs():
-        return NativeAtari(config, num_envs)
+        return add_wrappers(NativeAtari(config, num_envs), config)
     emulator = Emulator(
         find_game(config.env).rom,
         config.sticky_actions or 0.0,
@@ -35,7 +37,7 @@ def make_env(
         mode=config.mode,
         difficulty=config.difficulty,
     )
-    return wrap(emulator, config)
+    return add_wrappers(wrap(emulator, config), config)
 
 
 class Emulator(gym.Env[np.ndarray, int]):
@@ -69,6 +71,7 @@ class Emulator(gym.Env[np.ndarray, int]):
             _check_available("difficulty", difficulty, self.ale.getAvailableDifficulties())
             self.ale.setDifficulty(difficulty)
         self._power_on = self.ale.cloneState(include_rng=True)
+        self._rom = rom
         self._sticky_actions = sticky_actions
         self._grayscale = grayscale
         if full_action_space:
@@ -99,7 +102,7 @@ class Emulator(gym.Env[np.ndarray, int]):
         sticks = self._sticky_actions > 0 and self.np_random.random() < self._sticky_actions
         if not sticks:
             self._held = self._buttons[action]
-        reward = self.ale.act(self._held)
+        reward = unwrap_reward(self.ale.act(self._held), self._rom)
         return self._screen(), reward, self.ale.game_over(), False, {"lives": self.ale.lives()}
 
     def render(self) -> Any:

@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 
 from atari.config import AtariConfig
 from atari.games import find_game
-from atari.rules import FreshStarts, crop, learner_signals, lost_life, opening_press
+from atari.rules import FreshStarts, crop, learner_signals, lost_life, opening_press, unwrap_reward
 
 # A seeded reset reloads the ROM, which takes as long as 400 steps. But a resume replays all steps since the last one.
 REPLAYED_STEPS = 96_000
@@ -61,6 +61,7 @@ class NativeAtari(VectorEnv):
         self.num_envs = num_envs
         self.steps_between_seeds = max(REPLAYED_STEPS // config.num_envs, FEWEST_STEPS_BETWEEN_SEEDS)
         self._config = config
+        self._rom = find_game(config.env).rom
         self._games = [_make_game(config) for _ in range(num_envs)]
         self._lives = np.zeros(num_envs, int)
 
@@ -114,6 +115,7 @@ class NativeAtari(VectorEnv):
         rows = np.array(positions)
         actions = self._starts.with_presses(actions, rows)
         stacks, rewards, terminated, truncated, info = self._emulate(actions, positions)
+        rewards = unwrap_reward(rewards, self._rom)
 
         game_over = terminated | truncated
         life_lost = lost_life(self._lives[rows], info["lives"], game_over)

@@ -6,6 +6,24 @@ from typing import Any
 import numpy as np
 
 ALL = slice(None)
+USUAL_COUNTER_SIZE = 10**6
+COUNTER_SIZES = {
+    "atlantis": 10**8,
+    "solaris": 10**7,
+    "darkchambers": 10**5,
+    "mr_do": 10**5,
+    "frogger": 10**4,
+    "king_kong": 10**4,
+    "tutankham": 10**4,
+}
+"""The score at which a ROM's counter is back at 0."""
+
+
+def unwrap_reward(reward: Any, rom: str) -> Any:
+    """Return the points that were won. ale-py gives the change of the game's counter, which may have rolled over."""
+    size = COUNTER_SIZES.get(rom, USUAL_COUNTER_SIZE)
+    has_rolled_over = reward < -0.9 * size
+    return reward + size * has_rolled_over
 
 
 def crop(frames: np.ndarray, margins: tuple[int, ...]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Atari preprocessing, one idea to a wrapper. `wrap` puts them together.
 
+Each also works alone, on Gymnasium's own Atari envs too.
 An edit here takes effect with `--backend wrappers`. The default back end does the same work in ale-py's C++.
 """
 
@@ -12,8 +13,10 @@ import numpy as np
 
 from atari.config import AtariConfig
 from atari.rules import FreshStarts, crop, learner_signals, lost_life, opening_press
+from ppo_mx.errors import InputError
 
 NOOP = 0
+CHANNEL_COUNTS = (1, 3)
 Reset = tuple[np.ndarray, dict[str, Any]]
 Step = tuple[np.ndarray, Any, bool, bool, dict[str, Any]]
 
@@ -36,7 +39,7 @@ def wrap(env: gym.Env, config: AtariConfig) -> gym.Env:
 class RandomStart(gym.Wrapper):
     """Begin with FIRE, then idle: fewer than `noop_max` frames in all, as in ale-py's vector env."""
 
-    def __init__(self, env: gym.Env, noop_max: int, fire: bool) -> None:
+    def __init__(self, env: gym.Env, noop_max: int = 30, fire: bool = True) -> None:
         super().__init__(env)
         self._noop_max = noop_max
         self._press = opening_press(env.get_wrapper_attr("get_action_meanings")(), fire)
@@ -57,7 +60,7 @@ class RandomStart(gym.Wrapper):
 class FrameSkip(gym.Wrapper):
     """Hold each action for `skip` frames, and sum their rewards. With `max_pool`, show the maximum of the last two."""
 
-    def __init__(self, env: gym.Env, skip: int, max_pool: bool) -> None:
+    def __init__(self, env: gym.Env, skip: int = 4, max_pool: bool = True) -> None:
         super().__init__(env)
         self._skip = skip
         self._max_pool = max_pool
@@ -80,8 +83,15 @@ class FrameSkip(gym.Wrapper):
 class Resize(gym.ObservationWrapper):
     """Shrink the screen by area averaging, then drop the margins. Frames become (channels, height, width)."""
 
-    def __init__(self, env: gym.Env, height: int, width: int, margins: tuple[int, ...]) -> None:
+    def __init__(
+        self, env: gym.Env, height: int = 84, width: int = 84, margins: tuple[int, ...] = (0, 0, 0, 0)
+    ) -> None:
         super().__init__(env)
+        if not _is_screen(env.observation_space):
+            raise InputError(
+                f"Resize takes a screen of (height, width) or (height, width, 3), not {env.observation_space}. "
+                "Put it inside FrameStack."
+            )
         self._size = (width, height)
         self._margins = margins
         blank_screen = np.zeros(env.observation_space.shape or (), np.uint8)
@@ -89,22 +99,32 @@ class Resize(gym.ObservationWrapper):
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         resized = cv2.resize(observation, self._size, interpolation=cv2.INTER_AREA)
-        channels_first = np.atleast_3d(resized).transpose(2, 0, 1)
-        return crop(channels_first, self._margins)
+        return crop(_channels_first(resized), self._margins)
 
 
 class FrameStack(gym.Wrapper):
-    """Show the last `count` frames along the channels, oldest first. A game begins with blank ones."""
+    """Show the last `count` frames as (channels, height, width), oldest first. A game begins with blank ones."""
 
-    def __init__(self, env: gym.Env, count: int) -> None:
+    def __init__(self, env: gym.Env, count: int = 4) -> None:
         super().__init__(env)
-        channels, *size = env.observation_space.shape or ()
+        space = env.observation_space
+        if not isinstance(space, gym.spaces.Box):
+            raise InputError(f"FrameStack takes frames, not {space}.")
+        self._is_screen = _is_screen(space)
         self._frames: deque[np.ndarray] = deque(maxlen=count)
         self._count = count
-        self.observation_space = gym.spaces.Box(0, 255, (count * channels, *size), np.uint8)
+        low = np.concatenate([self._arrange(space.low)] * count)
+        high = np.concatenate([self._arrange(space.high)] * count)
+        self.observation_space = gym.spaces.Box(low, high, dtype=low.dtype.type)
+
+    def _arrange(self, frame: np.ndarray) -> np.ndarray:
+        if self._is_screen:
+            return _channels_first(frame)
+        return frame
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Reset:
         frame, info = self.env.reset(seed=seed, options=options)
+        frame = self._arrange(frame)
         for _ in range(self._count - 1):
             self._frames.append(np.zeros_like(frame))
         self._frames.append(frame)
@@ -112,7 +132,7 @@ class FrameStack(gym.Wrapper):
 
     def step(self, action: int) -> Step:
         frame, reward, terminated, truncated, info = self.env.step(action)
-        self._frames.append(frame)
+        self._frames.append(self._arrange(frame))
         return np.concatenate(self._frames), reward, terminated, truncated, info
 
 
@@ -120,7 +140,7 @@ class LearnerSignals(gym.Wrapper):
     """Tell the learner, through `info`, of clipped rewards and lost lives. The game itself is unchanged."""
 
     def __init__(
-        self, env: gym.Env, clip_rewards: bool, terminal_on_life_loss: bool, root_rewards: bool = False
+        self, env: gym.Env, clip_rewards: bool = True, terminal_on_life_loss: bool = True, root_rewards: bool = False
     ) -> None:
         super().__init__(env)
         self._clip_rewards = clip_rewards
@@ -144,21 +164,40 @@ class LearnerSignals(gym.Wrapper):
 
 
 class FreshStart(gym.Wrapper):
-    """Open `each_game` with FIRE, and begin `each_life` as a game begins. It goes outside `LearnerSignals`."""
+    """Open `each_game` with FIRE, and begin `each_life` as a game begins. `frame_stack` is that of `env`."""
 
-    def __init__(self, env: gym.Env, frame_stack: int, fire: bool, each_life: bool, each_game: bool) -> None:
+    def __init__(
+        self, env: gym.Env, frame_stack: int = 1, fire: bool = True, each_life: bool = True, each_game: bool = False
+    ) -> None:
         super().__init__(env)
         press = opening_press(env.get_wrapper_attr("get_action_meanings")(), fire)
         self._starts = FreshStarts(1, frame_stack, press, each_game)  # a batch of one env
         self._each_life = each_life
+        self._lives = 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Reset:
         self._starts.begin_games()
-        return self.env.reset(seed=seed, options=options)
+        frames, info = self.env.reset(seed=seed, options=options)
+        self._lives = info["lives"]
+        return frames, info
 
     def step(self, action: int) -> Step:
         action = self._starts.with_presses(np.array([action])).item()
         frames, reward, terminated, truncated, info = self.env.step(action)
-        self._starts.count_step(info["life_lost"] & self._each_life)
+        life_lost = lost_life(self._lives, info["lives"], terminated or truncated)
+        self._lives = info["lives"]
+        self._starts.count_step(life_lost & self._each_life)
         self._starts.blank_earlier_lives(frames[np.newaxis])
         return frames, reward, terminated, truncated, info
+
+
+def _is_screen(space: gym.Space) -> bool:
+    """Return whether frames are laid out as the console's screen is: (height, width), with any channels last."""
+    shape = space.shape or ()
+    if len(shape) == 3:
+        return shape[0] not in CHANNEL_COUNTS and shape[2] in CHANNEL_COUNTS
+    return len(shape) == 2
+
+
+def _channels_first(screen: np.ndarray) -> np.ndarray:
+    return np.atleast_3d(screen).transpose(2, 0, 1)

@@ -43,8 +43,8 @@ class Reals:
         self.width = space.low.size
         self._low = space.low.astype(np.float64)
         self._high = space.high.astype(np.float64)
-        self.centre = (self._high + self._low) / 2
-        self.radius = (self._high - self._low) / 2
+        self.centre = self._high / 2 + self._low / 2  # Bounds at the float limit would overflow in a sum.
+        self.radius = self._high / 2 - self._low / 2
         self._batch_shape = (-1, *space.shape)
 
     def decode(self, samples: np.ndarray) -> np.ndarray:
@@ -95,6 +95,18 @@ class ActionCodec:
             self.columns[path] = slice(self.width, self.width + leaf.width)
             self.width += leaf.width
         self.real_count = self.width - len(self.sizes)
+
+    def refuse_stand_in_bounds(self) -> None:
+        """Raise an InputError for a bound at the limit of its float type or of float32, which stands for infinity."""
+        for path, leaf in self.leaves.items():
+            if not isinstance(leaf, Reals):
+                continue
+            limit = min(float(np.finfo(leaf.space.dtype).max), float(np.finfo(np.float32).max))
+            if (np.abs([leaf.space.low, leaf.space.high]) >= limit).any():
+                raise InputError(
+                    f"The action space {describe_part(leaf.space, path)} has a bound at the float limit, which "
+                    "stands for infinity. Actions are scaled to their bounds, so give it real ones with a wrapper."
+                )
 
     def pack(self, samples: np.ndarray) -> np.ndarray:
         """Return the packed actions. The leaves of a nested action lie side by side in its row."""

@@ -19,6 +19,7 @@ from ppo_mx.envs.make import env_name, keeps_state, layers
 from ppo_mx.envs.nesting import leaves
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError
+from ppo_mx.seeds import Stream
 
 RESULT_FIELDS = {
     "reset": ("observation", "info"),
@@ -37,7 +38,10 @@ def check_result(env: Any, method: str, result: Any) -> Any:
             f"{env_name(env)}: {method} returned {given}. Gymnasium's API, unlike Gym's, has ({', '.join(fields)})."
         )
     if not isinstance(result[-1], dict):
-        raise InputError(f"{env_name(env)}: {method} returned {result[-1]!r} as its info, which must be a dict.")
+        message = f"{env_name(env)}: {method} returned {repr(result[-1])[:80]} as its info, which must be a dict."
+        if any(isinstance(layer, gym.wrappers.vector.DictInfoToList) for layer in layers(env)):
+            message += " Leave out DictInfoToList."
+        raise InputError(message)
     return result
 
 
@@ -252,6 +256,7 @@ class MultiAgentAdapter(_EnvListAdapter):
     def __init__(self, envs: Sequence[Any], config: Config, plan: EnvPlan) -> None:
         super().__init__(envs, config, plan)
         self._agents: dict[int, _Agents] = {}
+        self._is_for_training = plan.is_new_run or plan.stream == Stream.TRAINING
 
     def _read_spaces(self, env: Any, known: Spaces | None) -> Spaces:
         observation_space = _shared_space(env, env.observation_space, "pad_observations_v0")
@@ -266,7 +271,7 @@ class MultiAgentAdapter(_EnvListAdapter):
 
     def _see_first(self, position: int, observation: Any, info: dict[Any, Any]) -> None:
         env = self._envs[position]
-        if not env.agents:
+        if not getattr(env, "agents", None):
             raise InputError(f"{self.name} has no agents after a reset.")
         by_name = {str(agent): agent for agent in env.possible_agents}
         rows = {by_name[name]: row for row, name in enumerate(self.spaces.agents)}
@@ -304,6 +309,8 @@ class MultiAgentAdapter(_EnvListAdapter):
         paid = {agent: _read_rewards(env, reward, infos.get(agent, {})) for agent, reward in rewards.items()}
         step.raw_rewards[place] = sum(raw_reward for raw_reward, _ in paid.values())
         step.learner_rewards[place] = sum(learner_reward for _, learner_reward in paid.values())
+        if self._is_for_training:
+            self._refuse_lost_rewards(env, agents, paid)
 
         earlier_observations = agents.observations
         agents.present = [agent for agent in env.agents if not (terminations.get(agent) or truncations.get(agent))]
@@ -325,6 +332,17 @@ class MultiAgentAdapter(_EnvListAdapter):
             if agent not in agents.present:
                 last = agents.observations if agent in observations else earlier_observations
                 step.last_observations[row] = self._without_mask(last, agents.rows[agent])
+
+    def _refuse_lost_rewards(self, env: Any, agents: _Agents, paid: dict[Any, tuple[float, float]]) -> None:
+        """Raise an InputError for a reward that no sample would hold. An agent may be paid as it first joins."""
+        for agent, rewards in paid.items():
+            if agent in agents.present or not any(rewards):
+                continue
+            if agent in agents.took_part or agent not in env.agents:
+                raise InputError(
+                    f"{self.name} paid the agent {agent!r} while it was out of play, so it cannot learn from that "
+                    "reward. Keep the agent in `agents` until it is paid, or pay it as it leaves."
+                )
 
     def _without_mask(self, observations: Arrays, row: int) -> Arrays:
         return {name: observations[name][row] for name in self.spaces.input_shapes}
@@ -393,6 +411,12 @@ def _mean_of_key(infos: list[dict[str, Any]], key: str) -> float | None:
 def _shared_space(env: Any, space_of: Any, padding_wrapper: str) -> gym.Space[Any]:
     """Return the space that all agents must have."""
     first, *others = env.possible_agents
+    try:
+        space_of(first)
+    except AttributeError as error:
+        raise InputError(
+            f"{env_name(env)} needs the methods observation_space(agent) and action_space(agent): {error}."
+        ) from None
     for agent in others:
         if leaves(space_of(agent)) != leaves(space_of(first)):
             raise InputError(

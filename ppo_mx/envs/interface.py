@@ -51,7 +51,8 @@ class EpisodeResult(NamedTuple):
     env: int  # its env's position
     score: float  # the sum of its raw rewards; with several agents, the mean of their sums
     length: int
-    capped: bool  # a time limit cut it short
+    capped: bool  # a time limit ended it: the env's own, or the plan's `max_steps`
+    cut: bool  # `max_steps` ended it before the env did, so its score is partial
     info: dict[str, float | None]  # by `info_keys`
 
 

@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,10 @@ NORMALIZERS = {
     "return_rms": ("NormalizeReward", "--scale-rewards"),
 }
 """Gymnasium's wrappers whose statistics a run cannot save, by an attribute of theirs, and the flags to use instead."""
+LIFE_ADVICE = "ends an episode at each lost life, which hides the game's score. Turn it off, or use the atari preset."
+NO_POOL_TIME_LIMIT = 2**31 - 1
+
+_is_in_factory = ContextVar("is_in_factory", default=False)
 
 
 # Making an env
@@ -63,7 +68,7 @@ def make_env(
     if isinstance(env, VectorEnv):
         env = _with_standard_contract(env)
     _check_env_type(env, "env_factory")
-    return _add_wrappers(env, config)
+    return add_wrappers(env, config)
 
 
 def make_rendering_env(experiment: Experiment) -> Any:
@@ -84,11 +89,15 @@ def _call_factory(factory: Any, offered: dict[str, Any], keywords: dict[str, Any
     takes_any_keyword = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
     if offered["render_mode"] and takes_any_keyword:
         keywords = keywords | {"render_mode": offered["render_mode"]}
-    with _keeping_raw_ale_rewards():
-        if "num_envs" in parameters and not prefers_vector:
-            with suppress(TypeError, AssertionError):  # It builds only vector envs.
-                return references.call_by_name(factory, offered | {"num_envs": None}, **keywords)
-        return references.call_by_name(factory, offered, **keywords)
+    token = _is_in_factory.set(True)
+    try:
+        with _keeping_ale_scores():
+            if "num_envs" in parameters and not prefers_vector:
+                with suppress(TypeError, AssertionError):  # It builds only vector envs.
+                    return references.call_by_name(factory, offered | {"num_envs": None}, **keywords)
+            return references.call_by_name(factory, offered, **keywords)
+    finally:
+        _is_in_factory.reset(token)
 
 
 def _make_registered(env_id: str, keywords: dict[str, Any], num_envs: int | None) -> Any:
@@ -100,7 +109,7 @@ def _make_registered(env_id: str, keywords: dict[str, Any], num_envs: int | None
             return gym.make(name, **{"disable_env_checker": True} | keywords)
         if gym.spec(name).vector_entry_point is None:
             raise InputError(f"env {env_id!r} has no vector entry point. Use --vector-env none, or envpool.")
-        with _keeping_raw_ale_rewards():
+        with _keeping_ale_scores():
             return gym.make_vec(name, num_envs, "vector_entry_point", **keywords)
     except gym.error.DependencyNotInstalled:
         raise
@@ -150,14 +159,19 @@ def _explain_refused_keywords(env_id: str, keywords: dict[str, Any], error: Type
 def _check_env_type(env: Any, source: str) -> None:
     if is_pettingzoo(env, "AECEnv"):
         raise InputError(
-            f"{source} returned a turn-based env, and all agents must act at once. Return its parallel_env(), "
-            "or pettingzoo.utils.turn_based_aec_to_parallel(env) with action_masks."
+            f"{source} returned a turn-based env, and all agents must act at once. "
+            "Return its parallel_env(), if it has one. Games in which agents take turns are not supported."
         )
     if not (isinstance(env, gym.Env | VectorEnv) or is_pettingzoo(env)):
         raise InputError(f"{source} must return a gymnasium.Env, a VectorEnv or a ParallelEnv, not {env!r}.")
+    if is_pettingzoo(env) and not getattr(env, "possible_agents", None):
+        raise InputError(f"{source} returned a ParallelEnv with no possible_agents. List every agent that may appear.")
 
 
-def _add_wrappers(env: Any, config: Config) -> Any:
+def add_wrappers(env: Any, config: Config) -> Any:
+    """Return the env inside the config's `env_wrappers`. A factory may call this, for those who call it directly."""
+    if _is_in_factory.get():  # They go around whatever the factory returns.
+        return env
     for wrapper in config.env_wrappers:
         name = references.display_name(wrapper)
         function = references.resolve(wrapper)
@@ -211,6 +225,9 @@ class _Pool(VectorEnv):
         self._pool = pool
         self.num_envs = pool.num_envs
         self.render_mode = pool.render_mode
+        self.time_limit = 0
+        if options["max_episode_steps"] != NO_POOL_TIME_LIMIT:
+            self.time_limit = options["max_episode_steps"]
         self.metadata = pool.metadata | {"name": name, "is_mujoco": "xml_file" in options}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It rounds its own bounds, and says so.
@@ -249,14 +266,17 @@ class _ClipLearnerRewards(VectorWrapper):
 
 
 @contextmanager
-def _keeping_raw_ale_rewards() -> Iterator[None]:
-    """Build ale-py's vector envs without their reward clipping, which is on by default and loses the score."""
+def _keeping_ale_scores() -> Iterator[None]:
+    """Build ale-py's vector envs without the options that lose a game's score. Reward clipping is on by default."""
     from ale_py.vector_env import AtariVectorEnv
 
     build = AtariVectorEnv.__init__
 
     @functools.wraps(build)
     def build_unclipped(env: Any, *arguments: Any, reward_clipping: bool = True, **options: Any) -> None:
+        for option in ("episodic_life", "life_loss_info"):
+            if options.get(option):
+                raise InputError(f"ale-py's {option} {LIFE_ADVICE}")
         build(env, *arguments, reward_clipping=False, **options)
         env.was_to_clip_rewards = reward_clipping
 
@@ -305,6 +325,19 @@ def env_name(env: Any) -> str:
     return env_id or getattr(innermost, "metadata", {}).get("name") or type(innermost).__name__
 
 
+def time_limit(env: Any) -> int:
+    """Return the longest time limit that the env and its wrappers declare, in steps, or 0 if there is none."""
+    limits = [0]
+    for layer in all_layers(env):
+        if isinstance(layer, gym.wrappers.TimeLimit):
+            limits.append(layer._max_episode_steps)
+        elif isinstance(layer, _Pool):
+            limits.append(layer.time_limit)
+        elif isinstance(layer, VectorEnv):
+            limits.append(getattr(layer.spec, "max_episode_steps", None) or 0)
+    return max(limits)
+
+
 def keeps_state(layer: Any) -> bool:
     """Return whether the layer can save and load what it keeps between episodes."""
     return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
@@ -318,17 +351,37 @@ def may_remember(layer: Any, config: Config) -> bool:
     return isinstance(layer, AsyncVectorEnv) or any(attribute in vars(layer) for attribute in NORMALIZERS)
 
 
-def refuse_hidden_statistics(env: Any) -> None:
-    """Raise an InputError for a wrapper whose effect the saved policy would lack, or that hides the score."""
-    innermost = layers(env)[0]
+def refuse_misleading_wrappers(env: Any) -> None:
+    """Raise an InputError for a wrapper that the saved policy would lack, hides the score, or ignores actions."""
     for attribute, (name, flag) in NORMALIZERS.items():
         classes = (getattr(gym.wrappers, name), getattr(gym.wrappers.vector, name))
-        is_in_subprocess = isinstance(innermost, AsyncVectorEnv) and any(innermost.call("has_wrapper_attr", attribute))
+        is_in_subprocess = any(_call_subprocesses(env, "has_wrapper_attr", attribute))
         if is_in_subprocess or any(type(layer) in classes for layer in all_layers(env)):
             raise InputError(f"{name} keeps statistics that a run cannot save. Use {flag} in its place.")
+    life_signals = []
+    if all(_call_subprocesses(env, "has_wrapper_attr", "terminal_on_life_loss")):
+        life_signals = _call_subprocesses(env, "terminal_on_life_loss")
+    for layer in all_layers(env):
+        if isinstance(layer, gym.wrappers.AtariPreprocessing):
+            life_signals.append(layer.terminal_on_life_loss)
+    if any(life_signals):
+        raise InputError(f"AtariPreprocessing's terminal_on_life_loss {LIFE_ADVICE}")
     for layer in layers(env):
+        if type(layer).__name__ == "turn_based_aec_to_parallel_wrapper":
+            raise InputError(
+                "turn_based_aec_to_parallel ignores all actions but one, and all agents must act at once. "
+                "Games in which agents take turns are not supported."
+            )
         if isinstance(layer, VectorRewardWrapper):
             raise InputError(
                 f'{type(layer).__name__} hides the raw score. Put the changed reward in info["learner_reward"], '
                 "or change it in a rollout_hook."
             )
+
+
+def _call_subprocesses(env: Any, name: str, *arguments: Any) -> list[Any]:
+    """Call a method, or get an attribute, of each env inside an AsyncVectorEnv. Other envs give an empty list."""
+    innermost = layers(env)[0]
+    if isinstance(innermost, AsyncVectorEnv):
+        return list(innermost.call(name, *arguments))
+    return []

@@ -225,7 +225,7 @@ class ObservationCodec:
             if self.dtypes[name] == np.uint8 and array.dtype != np.uint8:
                 return None
             leading.add(array.shape[: -len(shape)])
-        if len(leading) > 1:
+        if len(leading) > 1 or () in leading:  # With no batch axis, it may be a batch of the env's.
             return None
         return leading.pop()
 
@@ -234,7 +234,10 @@ class ObservationCodec:
         leading = self.leading_axes(observations)
         if leading is not None:
             arrays = ungrouped({OBSERVATIONS: observations})
-            return {name: arrays[name].reshape(-1, *shape) for name, shape in self.shapes.items()}, leading
+            rows = {}
+            for name, shape in self.shapes.items():
+                rows[name] = arrays[name].reshape(-1, *shape).astype(self.dtypes[name], copy=False)
+            return rows, leading
         try:
             arrays = self.encode_batch(observations)
             return arrays, (row_count(arrays),)

@@ -23,7 +23,7 @@ from ppo_mx.config import Config
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.envs.adapters import MultiAgentAdapter, SingleEnvAdapter
 from ppo_mx.envs.interface import Adapter, EnvPlan, Envs, Restored, Steps
-from ppo_mx.envs.make import is_pettingzoo, make_env, make_rendering_env, refuse_hidden_statistics
+from ppo_mx.envs.make import is_pettingzoo, make_env, make_rendering_env, refuse_misleading_wrappers
 from ppo_mx.envs.runner import EnvRunner
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.envs.vector import PausableVectorAdapter, VectorAdapter
@@ -62,9 +62,11 @@ def open_in_process(experiment: Experiment, plan: EnvPlan, first: Any = None) ->
     """Make the envs of a plan in this process. `first` is an env that has been made already."""
     if first is None:
         first = _make_first_env(experiment, plan)
-    if plan.is_new_run:
-        refuse_hidden_statistics(first)
-    return EnvRunner(_make_adapter(experiment, plan, first), plan)
+    adapter = _make_adapter(experiment, plan, first)
+    if plan.is_new_run:  # A stored run can still be scored.
+        refuse_misleading_wrappers(first)
+        adapter.spaces.actions.refuse_stand_in_bounds()
+    return EnvRunner(adapter, plan)
 
 
 def _make_first_env(experiment: Experiment, plan: EnvPlan) -> Any:

@@ -11,10 +11,11 @@ from gymnasium.utils import passive_env_checker
 from gymnasium.vector import VectorEnv
 
 from ppo_mx.arrays import MASKS
+from ppo_mx.config import Config, references
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.envs.adapters import check_result
 from ppo_mx.envs.interface import EnvPlan, Envs
-from ppo_mx.envs.make import all_layers, env_name, keeps_state, make_env, may_remember
+from ppo_mx.envs.make import all_layers, env_name, keeps_state, make_env, may_remember, time_limit
 from ppo_mx.envs.open import open_in_process
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
@@ -31,7 +32,10 @@ class EnvDescription:
     name: str
     spaces: Spaces
     vector_size: int | None
-    """None for a single env. A vector env was asked to hold 1, so any other size is the only one to be had."""
+    """The size of the vector env that an evaluation plays, if that is not free to choose. Its envs may differ."""
+    is_vector: bool
+    time_limit: int
+    """The env's own, or 0 if it declares none."""
     may_remember: bool
     """Whether an episode may depend on those before it."""
     unknown_classes: list[str]
@@ -49,8 +53,9 @@ def probe_env(
     It must fit `spaces`. If this host steps the fraction `share_on_host` of the envs, their rollout must fit in memory.
     """
     with closing(make_env(experiment)) as env:
-        vector_size = env.num_envs if isinstance(env, VectorEnv) else None
-        plan = EnvPlan(range(vector_size or 1), PROBE_SEED, Stream.WEIGHTS, spaces=spaces, is_new_run=is_new_run)
+        is_vector = isinstance(env, VectorEnv)
+        count = env.num_envs if is_vector else 1
+        plan = EnvPlan(range(count), PROBE_SEED, Stream.WEIGHTS, spaces=spaces, is_new_run=is_new_run)
         envs = open_in_process(experiment, plan, env)
         if share_on_host:
             envs.spaces.refuse_oversized_rollout(experiment.config, share_on_host)
@@ -72,8 +77,27 @@ def probe_env(
         modules.append(entry_point.partition(":")[0])
     elif entry_point is not None:
         modules.append(getattr(entry_point, "__module__", ""))
-    name = env_name(env)
-    return EnvDescription(name, envs.spaces, vector_size, bool(remembering), unknown_classes, env_state, modules)
+    return EnvDescription(
+        name=env_name(env),
+        spaces=envs.spaces,
+        vector_size=_evaluated_size(env, experiment.config),
+        is_vector=is_vector,
+        time_limit=time_limit(env),
+        may_remember=bool(remembering),
+        unknown_classes=unknown_classes,
+        env_state=env_state,
+        modules=modules,
+    )
+
+
+def _evaluated_size(env: Any, config: Config) -> int | None:
+    """Return training's size for a vector env that the user's code has made or wrapped, and otherwise None."""
+    if not isinstance(env, VectorEnv) or not (config.env_factory or config.env_wrappers):
+        return None
+    is_resizable = config.env_factory is None or "num_envs" in references.parameter_names(config.env_factory)
+    if is_resizable and env.num_envs == 1:  # as it was asked
+        return config.num_envs
+    return env.num_envs
 
 
 def _take_first_steps(envs: Envs) -> None:

@@ -47,13 +47,14 @@ class EpisodeTracker:
         at_cap = (self.lengths == self.max_steps).nonzero()[0].tolist()
         return sorted({*step.done, *at_cap})
 
-    def finish(self, positions: list[int], ends: EpisodeEnds) -> list[EpisodeResult]:
-        """Return the results of the episodes that have just ended in these envs, and start to count the next ones."""
+    def finish(self, positions: list[int], ends: EpisodeEnds, done: list[int]) -> list[EpisodeResult]:
+        """Return the results of these envs' episodes, and start to count the next. Those not `done` met the cap."""
         results = []
         for number, position in enumerate(positions):
             score = self.returns.item(position) / ends.agent_counts[number]
             capped = not ends.terminated[number]
-            results.append(EpisodeResult(position, score, self.lengths.item(position), capped, ends.infos[number]))
+            cut = self.max_steps is not None and position not in done
+            results.append(EpisodeResult(position, score, self.lengths.item(position), capped, cut, ends.infos[number]))
             self.begin(position, self.episodes[position] + 1)
         return results
 
@@ -199,7 +200,7 @@ class EnvRunner:
             places = [active.index(position) for position in ended]
         ends = self._adapter.episode_ends(ended, places)
         step.last_observations.update(ends.last_observations)
-        results = self._tracker.finish(ended, ends)
+        results = self._tracker.finish(ended, ends, step.done)
         for position in ended:
             if self._tracker.pending_attributes[position]:
                 self._set_pending_attributes(position)
@@ -363,6 +364,7 @@ class EnvRunner:
             is_same = (
                 self._tracker.episodes[position] == state["episode"]
                 and self._tracker.returns[position] == state["score"]
+                # A saved None means that the checkpoint did not record them.
                 and state["learner_rewards"] in (self._log.learner_rewards[position], None)
                 and all(np.array_equal(array, state["observation"].get(name)) for name, array in observation.items())
             )

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.errors import InputError
 from ppo_mx.parallel.hardware import refuse_oversized
 
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 SAMPLE_OVERHEAD_BYTES = 500  # actions, values, flags and the Python objects that carry them
 OUTPUT_BYTES = 24  # Each logit is held several times over, and drawn from in float64.
 MEMORY_UNIT_BYTES = 16
@@ -141,8 +143,8 @@ class Spaces:
 
         The actions then come in the float type that the env declares.
         """
-        _check_same_space(with_placeholders(observation_space, self._dropped), self.observations.space)
-        _check_same_space(action_space, self.actions.space)
+        _check_same_space(with_placeholders(observation_space, self._dropped), self.observations.space, _same_input)
+        _check_same_space(action_space, self.actions.space, operator.eq)
         if set(agents) != set(self.agents):
             raise InputError(f"The env has the agents {list(agents)}, but the run had {self.agents}.")
         if leaves(action_space) == leaves(self.actions.space):
@@ -179,9 +181,24 @@ def _input_meaning(codec: ObservationCodec) -> dict[Path, Any]:
     return meaning
 
 
-def _check_same_space(now: Space[Any], saved: Space[Any]) -> None:
-    if _comparable(now) != _comparable(saved):
+def _check_same_space(now: Space[Any], saved: Space[Any], is_same_leaf: Callable[[Any, Any], bool]) -> None:
+    now_leaves = _comparable(now)
+    saved_leaves = _comparable(saved)
+    if now_leaves.keys() != saved_leaves.keys() or not all(
+        is_same_leaf(leaf, saved_leaves[path]) for path, leaf in now_leaves.items()
+    ):
         raise InputError(f"The env has the space {now}, but the run had {saved}.")
+
+
+def _same_input(first: Space[Any], second: Space[Any]) -> bool:
+    """Return whether two comparable leaves match. A Box of floats with no upper bounds matches any bounds."""
+    if first == second:
+        return True
+    if not (isinstance(first, spaces.Box) and isinstance(second, spaces.Box)):
+        return False
+    if first.shape != second.shape or not first.dtype == second.dtype == np.float32:
+        return False
+    return bool((first.high == LARGEST_FLOAT32).all() or (second.high == LARGEST_FLOAT32).all())
 
 
 def _comparable(space: Space[Any]) -> dict[Path, Space[Any]]:
@@ -194,8 +211,7 @@ def _comparable(space: Space[Any]) -> dict[Path, Space[Any]]:
 
 
 def _to_float32(bounds: np.ndarray) -> np.ndarray:
-    largest = float(np.finfo(np.float32).max)
-    return np.asarray(bounds.astype(np.float64).clip(-largest, largest), np.float32)
+    return np.asarray(bounds.astype(np.float64).clip(-LARGEST_FLOAT32, LARGEST_FLOAT32), np.float32)
 
 
 def _describe(space: Any) -> dict[str, Any]:

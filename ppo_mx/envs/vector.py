@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from ppo_mx.arrays import MASKS, Arrays, row_count, take
 from ppo_mx.config import Config
 from ppo_mx.envs.actions import combine_masks, given_masks
+from ppo_mx.envs.adapters import check_result
 from ppo_mx.envs.interface import Adapter, AdapterStep, EnvPlan, EpisodeEnds, read_episode_info, read_step_info
 from ppo_mx.envs.make import env_name, layers
 from ppo_mx.envs.spaces import Spaces
@@ -81,6 +82,8 @@ class _BatchAdapter(Adapter):
 
     def _read_step(self, result: Any, count: int) -> AdapterStep:
         """Read all but the observations from a step of `count` envs. `done` holds rows of this batch."""
+        if len(result) != 5 or type(result[4]) is not dict:  # the quick check
+            check_result(self._env, "step", result)
         _, raw_rewards, terminated, truncated, info = result
         raw_rewards = np.asarray(raw_rewards)
         if raw_rewards.shape != (count,) or raw_rewards.dtype.kind not in "fiub":
@@ -176,7 +179,7 @@ class VectorAdapter(_BatchAdapter):
         self._reset_all(self._plan.episode_seed(0, sum(episodes)))
 
     def _reset_all(self, seed: int | None) -> None:
-        observations, info = self._env.reset(seed=seed)
+        observations, info = check_result(self._env, "reset", self._env.reset(seed=seed))
         self._observations = self._encode(observations, info)
         self._resetting = None
         self._idle.clear()
@@ -192,21 +195,26 @@ class VectorAdapter(_BatchAdapter):
     def _reset_where_needed(self) -> None:
         """Reset the envs that do not reset themselves, or all of them if every active one idles."""
         if self._to_reset:
-            mask = np.zeros(self._count, bool)
-            mask[list(self._to_reset)] = True
-            self._to_reset.clear()
-            # The env may write the reset's observations into the memory of those that we hold.
-            self._observations = {name: array.copy() for name, array in self._observations.items()}
-            observations, info = self._env.reset(options={"reset_mask": mask})
-            for name, array in self._encode(observations, info, needs_no_mask=~mask).items():
-                self._observations[name][mask] = array[mask]
+            self._reset_waiting_envs()
         if self._idle and self._idle.issuperset(self._active):
             self._reset_all(seed=None)
+
+    def _reset_waiting_envs(self) -> None:
+        mask = np.zeros(self._count, bool)
+        mask[list(self._to_reset)] = True
+        self._to_reset.clear()
+        # The env may write the reset's observations into the memory of those that we hold.
+        self._observations = {name: array.copy() for name, array in self._observations.items()}
+        observations, info = self._env.reset(options={"reset_mask": mask})
+        for name, array in self._encode(observations, info, needs_no_mask=~mask).items():
+            self._observations[name][mask] = array[mask]
 
     def step(self, actions: np.ndarray, positions: Sequence[int]) -> AdapterStep:
         self._active = positions
         is_partial = len(positions) < self._count
         if is_partial:
+            if self._to_reset:  # An env that has played its last episode must step with the others.
+                self._reset_waiting_envs()
             actions = self._with_actions_for_the_rest(actions, positions)
         result = self._env.step(self.spaces.actions.unpack_batch(actions))
         step = self._read_step(result, self._count)

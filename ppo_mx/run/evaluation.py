@@ -27,6 +27,7 @@ from ppo_mx.parallel.hardware import thread_budget
 from ppo_mx.parallel.ranks import ALONE, Ranks, split_evenly
 from ppo_mx.run.progress import EvaluationProgress
 
+DEFAULT_MAX_STEPS = 10_000
 MAX_ENVS = 10
 MAX_NATIVE_ENVS = 100  # With fewer, the envs that meet several long games play on alone, and the cores idle.
 NATIVE_GROUPS = 2  # One emulates while the network serves the other. No score depends on the cores.
@@ -59,6 +60,7 @@ class Evaluation:
             "mean_length": float(np.mean([episode.length for episode in self.episodes])),
             "episodes": count,
             "capped": sum(episode.capped for episode in self.episodes),
+            "cut": sum(episode.cut for episode in self.episodes),
         }
         for key in self.episodes[0].info:
             summary[f"{key}_mean"] = mean_of_all(episode.info[key] for episode in self.episodes)
@@ -77,7 +79,14 @@ def describe_score(summary: dict[str, Any]) -> str:
         text += f" +- {summary['standard_error']:.2f} over {summary['episodes']} episodes"
     if summary["capped"]:
         text += f", {summary['capped']} capped by a time limit"
+    if summary["cut"]:
+        text += f". The score is partial: eval_max_steps cut {summary['cut']} before the env had ended"
     return text
+
+
+def step_cap(config: Config, time_limit: int) -> int:
+    """Return the step at which an evaluation cuts an episode. By default that is never within the env's time limit."""
+    return config.eval_max_steps or max(time_limit, DEFAULT_MAX_STEPS)
 
 
 class Group:
@@ -93,6 +102,13 @@ class Group:
         self._quotas = quotas
         self._rng = rng
         self._actors = Actors(agent, envs)
+        self._time = 0
+        self._noise_seed: int | None = None
+
+    @property
+    def inputs(self) -> Arrays:
+        """What each row's next action will be chosen from."""
+        return self._actors.inputs
 
     def reset(self) -> None:
         self._actors.see(self.envs.reset())
@@ -100,8 +116,20 @@ class Group:
 
     def choose(self, greedy: bool, epsilon: float = 0.0) -> Arrays:
         """Return the actions of the envs that are still playing."""
-        inputs = take(self._actors.inputs, self._actors.rows_of(self.active))
-        return self._agent.act(inputs, self._rng, epsilon, greedy)
+        rows = self._actors.rows_of(self.active)
+        noise_interval = self._agent.distribution.noise_interval
+        if greedy or not noise_interval:
+            return self._agent.act(take(self._actors.inputs, rows), self._rng, epsilon, greedy)
+
+        # Hold the noise as training does, where each rollout also begins with new noise.
+        config = self._agent.config
+        if self._time == config.horizon and not config.paths:
+            self._time = 0
+        if self._time % noise_interval == 0:
+            self._noise_seed = int(self._rng.integers(2**63))
+        self._time += 1
+        # A row's noise depends on its place in the batch, so the envs that have finished keep theirs.
+        return take(self._agent.act(self._actors.inputs, self._rng, epsilon, greedy, self._noise_seed), rows)
 
     def step(self, choice: Arrays) -> None:
         rows = self._actors.rows_of(self.active)
@@ -127,7 +155,10 @@ def evaluate(
     config = experiment.config
     is_native = evaluates_natively(config) and not env.may_remember
     group_indices, quotas = _divide_episodes(config.eval_episodes, env, is_native, ranks.count)
-    open_group = open_in_process if env.vector_size else open_envs
+    open_group = open_in_process if env.is_vector else open_envs
+    episodes_in_a_row = None
+    if env.may_remember:
+        episodes_in_a_row = config.eval_episodes
     groups: list[Group] = []
 
     def choose(group: Group) -> Arrays:
@@ -145,11 +176,11 @@ def evaluate(
                 indices,
                 config.seed,
                 stream,
-                config.eval_max_steps,
+                step_cap(config, env.time_limit),
                 spaces=agent.spaces,
                 env_state=env_state,
-                prefers_vector=is_native or bool(env.vector_size),
-                episodes_in_a_row=config.eval_episodes if env.may_remember else None,
+                prefers_vector=is_native or env.is_vector,
+                episodes_in_a_row=episodes_in_a_row,
             )
             envs = cleanup.enter_context(closing(open_group(experiment, plan)))
             rng = seeds.generator(config.seed, stream, number)
@@ -169,22 +200,21 @@ def _divide_episodes(
     episodes: int, env: EnvDescription, is_native: bool, rank_count: int
 ) -> tuple[list[range], list[int]]:
     """Return the envs of each group, and how many episodes each env plays."""
+    if env.vector_size:  # Each of its envs may be another task, so all play equally often.
+        quota = math.ceil(episodes / env.vector_size)
+        if env.may_remember:
+            quota = episodes
+        return [range(env.vector_size)], [quota] * env.vector_size
     if env.may_remember:
         env_count = 1
     elif is_native:
         env_count = min(episodes, MAX_NATIVE_ENVS)
     else:
         env_count = min(episodes, MAX_ENVS)
-    if env.vector_size and env.vector_size > 1:  # It comes in one size only.
-        env_count = min(env_count, env.vector_size)
-        groups = [range(env.vector_size)]
-    elif is_native:
-        groups = split_evenly(env_count, NATIVE_GROUPS)
-    else:
-        groups = split_evenly(env_count, rank_count)
-    quotas = [0] * groups[-1].stop
-    quotas[:env_count] = [len(part) for part in split_evenly(episodes, env_count)]
-    return groups, quotas
+    quotas = [len(part) for part in split_evenly(episodes, env_count)]
+    if is_native:
+        return split_evenly(env_count, NATIVE_GROUPS), quotas
+    return split_evenly(env_count, rank_count), quotas
 
 
 def _play_in_turn(groups: Sequence[Group], choose: Callable[[Group], Arrays]) -> None:

@@ -4,13 +4,14 @@ import json
 import os
 from contextlib import closing
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
 import ppo_mx
-from atari import AtariConfig, make_env, native
+from atari import AtariConfig, make_env, native, wrappers
 from atari.games import find_game
-from atari.rules import learner_signals
+from atari.rules import learner_signals, unwrap_reward
 from command import PPO_MX
 from helpers import TINY_FLAGS, collect, collecting, column, run_process
 
@@ -198,3 +199,68 @@ def test_a_native_score_does_not_depend_on_how_often_training_reseeds(cli, monke
     monkeypatch.setattr(native, "REPLAYED_STEPS", 0)
     monkeypatch.setattr(native, "FEWEST_STEPS_BETWEEN_SEEDS", 1)
     assert ppo_mx.evaluate("run", episodes=3)["lengths"] == lengths
+
+
+def test_a_counter_that_rolls_over_takes_no_points_on_the_wrappers():
+    env = make_env(AtariConfig(env="Asterix", noop_max=0))
+    env.reset(seed=0)
+    for address, digits in {96: 0x50, 95: 0x99, 94: 0x99}.items():
+        env.unwrapped.ale.setRAM(address, digits)
+    assert env.step(0)[1] == 999_950
+    steps = (env.step(action) for action in np.random.default_rng(0).integers(9, size=500))
+    assert next((reward, info["learner_reward"]) for _, reward, _, _, info in steps if reward) == (50, 1)
+
+
+def test_a_counter_that_rolls_over_takes_no_points_on_the_native_back_end(monkeypatch):
+    """Its memory cannot be written to, so this puts in the reward that ale-py gives."""
+    with closing(make_env(AtariConfig(env="Asterix"), num_envs=1)) as env:
+        env.reset(seed=0)
+        stacks, _, *rest = env._emulate(np.array([0]), [0])
+        monkeypatch.setattr(env, "_emulate", lambda *_: (stacks, np.int32([-999_950]), *rest))
+        _, rewards, _, _, info = env.step(np.array([0]))
+    assert (rewards.tolist(), info["learner_reward"].tolist()) == ([50], [1])
+
+
+@pytest.mark.parametrize(
+    ("rom", "given", "won"), [("atlantis", -99_999_800, 200), ("frogger", -9_999, 1), ("skiing", -16_000, -16_000)]
+)
+def test_other_counters_and_real_penalties(rom, given, won):
+    assert unwrap_reward(given, rom) == won
+
+
+class Inverted(gym.ObservationWrapper):
+    def observation(self, observation):
+        return 255 - observation
+
+
+def test_make_env_gives_the_env_that_the_run_played():
+    plain = AtariConfig(noop_max=0, num_envs=1, horizon=1)
+    config = plain.replace(env_wrappers=[Inverted])
+    frames = make_env(config).reset(seed=0)[0]
+    assert np.array_equal(frames, 255 - make_env(plain).reset(seed=0)[0])
+    for played in (config, config.replace(env_factory=lambda: make_env(config))):
+        with collecting(played) as (collector, _):
+            assert np.array_equal(collector.inputs["observations"][0], frames)
+
+
+@pytest.fixture(scope="module", params=["rgb", "grayscale"])
+def gymnasiums_breakout(request):
+    return gym.make("ale_py:ALE/Breakout-v5", obs_type=request.param, frameskip=1)
+
+
+@pytest.mark.parametrize("name", ["RandomStart", "FrameSkip", "Resize", "FrameStack", "LearnerSignals", "FreshStart"])
+def test_each_wrapper_works_alone_on_gymnasiums_env(gymnasiums_breakout, name):
+    env = getattr(wrappers, name)(gymnasiums_breakout)
+    assert env.reset()[0] in env.observation_space
+    assert env.step(0)[0] in env.observation_space
+
+
+def test_gymnasiums_frames_are_stacked_as_channels(gymnasiums_breakout):
+    env = wrappers.FrameStack(gymnasiums_breakout, 4)
+    env.reset()
+    frames = env.step(0)[0]
+    screen = np.atleast_3d(gymnasiums_breakout.unwrapped._get_obs())
+    assert frames.shape == (4 * screen.shape[2], 210, 160)
+    assert np.array_equal(frames[-1], screen[:, :, -1])
+    with pytest.raises(ppo_mx.InputError, match="inside FrameStack"):
+        wrappers.Resize(env)

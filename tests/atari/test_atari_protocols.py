@@ -10,9 +10,10 @@ import ppo_mx
 from atari import AtariConfig
 from atari.games import find_game, title_of
 from atari.protocols import RULES, ProtocolName, rules_of
-from helpers import TINY_FLAGS
+from helpers import ROOT, TINY_FLAGS
 from ppo_mx.cli.parser import parse_settings
 from ppo_mx.config.experiment import Experiment, base_config
+from ppo_mx.config.setting_types import to_flag
 
 CONTRARY = AtariConfig(
     sticky_actions=0.5, frame_skip=2, noop_max=7, max_frames=99, eval_epsilon=0.3, eval_max_steps=5, frame_height=60
@@ -64,6 +65,12 @@ def test_an_id_does_not_change_a_protocols_sticky_actions():
 def test_the_users_env_code_ends_the_name(code):
     config = AtariConfig(protocol="dopamine", **code)
     assert (rules(config), config._suite.protocol_name()) == (rules_of("dopamine"), None)
+
+
+def test_the_manuals_table():
+    page = (ROOT / "docs/atari.md").read_text()
+    for name, values in RULES.items():
+        assert f"| `{name}` | {' | '.join(map(to_flag, values))} |" in page
 
 
 def test_the_sets_of_games():

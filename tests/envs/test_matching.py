@@ -90,6 +90,24 @@ def test_floats_may_differ_in_width_and_by_rounding(train, trained, now):
     assert ppo_mx.evaluate(student)["mean_return"] == 1
 
 
+@pytest.mark.parametrize(("dtype", "limit"), [("float64",) * 2, ("float32",) * 2, ("float64", "float32")])
+def test_action_bounds_at_the_float_limit_are_refused(train, dtype, limit):
+    with pytest.raises(ppo_mx.InputError, match="stands for infinity"):
+        train(env_factory=Floats, env_kwargs={"dtype": dtype, "bound": float(np.finfo(limit).max)})
+
+
+class Bounded(Toy):
+    def __init__(self, high):
+        self.observation_space = spaces.Box(0, high, (1,), np.float32)
+
+
+def test_only_observations_with_no_upper_bound_fit_other_bounds(train):
+    run = train(env_factory=Bounded, env_kwargs={"high": 1}, total_steps=1)
+    assert ppo_mx.evaluate(run, env_kwargs={"high": float(np.finfo(np.float32).max)})["mean_return"] == 1
+    with pytest.raises(ppo_mx.InputError, match="but the run had"):
+        ppo_mx.evaluate(run, env_kwargs={"high": 255})
+
+
 class Days(Toy):
     """Day d pays d, less the fee. A seed goes back to the first day, and there is no eleventh."""
 
@@ -112,7 +130,7 @@ def vector_of_days(num_envs):
 def test_an_evaluation_plays_the_episodes_of_one_env(train):
     assert ppo_mx.evaluate(train(env_factory=Days), episodes=10)["returns"] == list(range(10))
     run = train("vector", env_factory=vector_of_days, horizon=4, total_steps=1)
-    assert ppo_mx.evaluate(run, episodes=10)["returns"] == list(range(10))
+    assert ppo_mx.evaluate(run, episodes=10)["returns"] == list(range(10)) * 2
 
 
 def test_a_keyword_is_added_to_the_others(cli, train):

@@ -2,6 +2,9 @@ import numpy as np
 import onnxruntime
 import pytest
 from gymnasium import spaces
+from mpe2 import simple_spread_v4
+from pettingzoo import ParallelEnv
+from pettingzoo.utils import turn_based_aec_to_parallel
 
 import ppo_mx
 from helpers import assert_same_run, column, stop_at
@@ -73,11 +76,47 @@ class Uneven(Relay):
         return spaces.Discrete(len(agent))
 
 
+class Pays(Relay):
+    """It pays one agent 10 at one step, whether that is in play or not."""
+
+    def __init__(self, agent, time):
+        super().__init__()
+        self.paid = (agent, time)
+
+    def step(self, actions):
+        observations, rewards, *rest = super().step(actions)
+        rewards = {agent: 10.0 * ((agent, self.time) == self.paid) for agent in self.possible_agents}
+        return observations, rewards, *rest
+
+
+def paying(agent, time):
+    return {"env_factory": Pays, "env_kwargs": {"agent": agent, "time": time}, "action_masks": True}
+
+
+@pytest.mark.parametrize("paid", [("late", 1), ("early", 2)], ids=["as it joins", "as it leaves"])
+def test_an_agent_may_be_paid_at_either_end_of_its_play(train, paid):
+    assert set(column(train(**paying(*paid), total_steps=1), "return", "episodes")) == {5}
+
+
+def test_a_late_reward_to_an_agent_that_has_left_stops_the_run(train):
+    with pytest.raises(ppo_mx.InputError, match="paid the agent 'early' while it was out of play"):
+        train(**paying("early", 4))
+
+
+class NoSpaces(ParallelEnv):
+    possible_agents = ("only",)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"env_factory": Uneven}, "'late' has Discrete.4.. Give them the same spaces"),
         ({"env_factory": "mpe2.simple_spread_v4:env"}, "turn-based env"),
+        ({"env_factory": lambda: turn_based_aec_to_parallel(simple_spread_v4.env())}, "ignores all actions but one"),
+        ({"env_factory": ParallelEnv}, "no possible_agents"),
+        pytest.param({"env_factory": NoSpaces}, "needs the methods", marks=pytest.mark.filterwarnings("ignore:Your")),
+        (paying("early", 3), "paid the agent 'early' while it was out of play"),
+        (paying("never", 1), "paid the agent 'never' while it was out of play"),
         ({"central_critic": True}, "needs a PettingZoo ParallelEnv"),
     ],
 )

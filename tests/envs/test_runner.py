@@ -60,7 +60,7 @@ def test_episodes_of_some_envs_end_by_themselves_or_at_the_cap(factory, cap, len
             results += steps.episodes
             last = {row: observation["observations"].tolist() for row, observation in steps.last_observations.items()}
             assert last == ({0: [length, length], 1: [length, length]} if steps.episodes else {})
-    assert results == [(env, 2 * length, length, capped, {"time": length}) for env in (0, 2, 0, 2)]
+    assert results == [(env, 2 * length, length, capped, capped, {"time": length}) for env in (0, 2, 0, 2)]
 
 
 def test_a_cap_ends_the_episode_of_every_agent_that_acted():

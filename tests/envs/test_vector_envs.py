@@ -1,3 +1,4 @@
+import functools
 import json
 
 import gymnasium as gym
@@ -39,7 +40,8 @@ def test_a_step_that_only_resets_is_no_sample_and_a_time_limit_bootstraps(cli, t
     assert {tuple(column(run, name, "episodes")[:6]) for name in ("return", "length", "time")} == {(3,) * 6}
     for cap, length in ((9, 3), (2, 2)):
         score = ppo_mx.evaluate(run, episodes=3, max_steps=cap)
-        assert (score["lengths"], score["returns"], score["capped"]) == ([length] * 3, [length] * 3, 3)
+        assert (score["lengths"], score["returns"], score["capped"]) == ([length] * 6, [length] * 6, 6)
+        assert score["cut"] == 6 * (cap == 2)
     assert cli("record", run, "--output=play.gif", "--episodes=2").status == 0
 
 
@@ -80,7 +82,7 @@ def test_the_runs_seed_reaches_a_pool_from_a_factory(train):
 
 def test_a_vector_of_a_fixed_size_is_evaluated_as_it_is(train):
     run = train(env_factory=lambda: gym.make_vec("CartPole-v1", 2), callbacks=stop_at(1))
-    assert [len(ppo_mx.evaluate(run, episodes=count)["returns"]) for count in (1, 5)] == [1, 5]
+    assert [len(ppo_mx.evaluate(run, episodes=count)["returns"]) for count in (1, 5)] == [2, 6]
 
 
 def test_ale_pys_own_vector_env_gives_the_raw_score_and_the_learner_its_sign():
@@ -110,6 +112,10 @@ def wrapped(wrapper, *arguments):
         (wrapped(gym.wrappers.vector.NormalizeReward), "Use --scale-rewards"),
         (wrapped(gym.wrappers.vector.NormalizeObservation), "Use --normalize-observations"),
         (wrapped(gym.wrappers.vector.ClipReward, 0, 0.5), "hides the raw score"),
+        (wrapped(gym.wrappers.vector.DictInfoToList), "Leave out DictInfoToList"),
+        ({"env_factory": lambda num_envs: AtariVectorEnv("pong", num_envs, episodic_life=True)}, "each lost life"),
+        ({"vector_env": "gymnasium", "env": "ALE/Pong-v5", "env_kwargs": {"life_loss_info": True}}, "each lost life"),
+        ({"env": "PongNoFrameskip-v4", "env_wrappers": "AtariPreprocessing(terminal_on_life_loss=True)"}, "lost life"),
         (wrapped(TwoRewards), "must be a single number"),
         (wrapped(lambda env: env) | {"paths": 2}, "paths needs single envs"),
         (
@@ -144,3 +150,52 @@ def test_a_missing_envpool_is_named(cli, monkeypatch):
 def test_the_protocol_names_the_engine(cli, train):
     score = json.loads(cli("evaluate", train(), "--set", "vector_env=gymnasium", "--json").out)
     assert score["origin"]["protocol"]["vector_env"] == "gymnasium"
+
+
+class Task(Counter):
+    def __init__(self, index):
+        self.index = index
+
+    def pay(self, action):
+        return 2.5 * self.index
+
+
+def tasks(num_envs):
+    return SyncVectorEnv([functools.partial(Task, index) for index in range(num_envs)])
+
+
+def four_tasks():
+    return tasks(4)
+
+
+def time_limits(num_envs):
+    """Gymnasium's own envs, which remember nothing, with returns of 1, 3, 5 and 7."""
+    limits = range(1, 2 * num_envs, 2)
+    return SyncVectorEnv([functools.partial(gym.make, "CartPole-v1", max_episode_steps=limit) for limit in limits])
+
+
+@pytest.mark.parametrize(("factory", "mean"), [(tasks, 15), (four_tasks, 15), (time_limits, 4)])
+def test_every_env_of_a_vector_counts_equally_in_a_score(train, factory, mean):
+    run = train(env_factory=factory, num_envs=4, total_steps=1, eval_interval=1)
+    assert column(run, "mean_return", "evaluations") == [mean]
+    assert [ppo_mx.evaluate(run, episodes=count)["mean_return"] for count in (1, 10)] == [mean, mean]
+
+
+class Longer(Task):
+    @property
+    def length(self):
+        return 1 + self.index
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_an_env_that_has_played_its_episodes_waits_for_the_others(train, mode):
+    def factory():
+        return SyncVectorEnv([functools.partial(Longer, index) for index in (0, 3)], autoreset_mode=mode)
+
+    assert ppo_mx.evaluate(train(env_factory=factory, total_steps=1), episodes=2)["lengths"] == [1, 1, 4, 4]
+
+
+@pytest.mark.slow
+def test_a_pools_stand_in_bounds_fit_gymnasiums_own(train):
+    run = train(env="LunarLander-v3", vector_env="envpool", total_steps=1)
+    assert ppo_mx.evaluate(run, episodes=1, vector_env="none", max_steps=5)["lengths"] == [5]

@@ -20,9 +20,9 @@ from ppo_mx.analysis.statistics import FEWEST_SEEDS, Scores, has_enough_seeds, p
 from ppo_mx.errors import InputError
 
 METRIC_LABELS = {
-    "return_mean": "training return, last 100 episodes",
+    "return_mean": "training return\n(last 100 episodes)",
     "mean_return": "evaluation return",
-    "return": "training return of each episode",
+    "return": "training return\nof each episode",
     "policy_kl": "KL, old to new policy",
     "approx_kl": "approximate KL",
     "clip_fraction": "clipped share",
@@ -88,7 +88,7 @@ def plot_panels(panels: Sequence[Panel], methods: Sequence[str], against: str, w
 
     shares_metric_label = has_one_metric and rows > 1
     if shares_metric_label:
-        figure.supylabel(_metric_label(panels[0].metric, rows * panel_height), size="medium")
+        figure.supylabel(_metric_label(panels[0].metric, rows * panel_height).replace("\n", " "), size="medium")
     shares_title = env_count == 1
     if shares_title:
         figure.suptitle(_wrap(panels[0].env, width - 0.5), size=STYLE["axes.titlesize"])
@@ -97,7 +97,7 @@ def plot_panels(panels: Sequence[Panel], methods: Sequence[str], against: str, w
         axes = figure.add_subplot(rows, columns, index + 1)
         for line, curves in panel.lines.items():
             draw(axes, curves, _line_style(line, styles))
-        _set_ticks(axes, against, tick_count=min(max(int(2 * width / columns), 2), 6))
+        _set_ticks(axes, against, tick_count=min(max(round(2.2 * width / columns), 3), 6))
         if not shares_title:
             axes.set_title(_wrap(panel.env, width / columns))
         if not has_one_metric or (index == 0 and not shares_metric_label):
@@ -141,7 +141,7 @@ def _set_ticks(axes: Axes, against: str, tick_count: int) -> None:
 
 
 def _metric_label(metric: str, inches: float) -> str:
-    return _wrap(METRIC_LABELS.get(metric, metric), inches)
+    return METRIC_LABELS.get(metric) or _wrap(metric, inches)
 
 
 def _wrap(text: str, inches: float) -> str:

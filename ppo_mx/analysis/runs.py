@@ -159,15 +159,21 @@ def split(items: Iterable[Item], key: Callable[[Item], Any]) -> list[list[Item]]
 
 def differing(all_facts: Sequence[Facts]) -> list[str]:
     """Return the names that do not have the same value in all the dicts."""
+    distinct = _without_repeats(all_facts)
     names: dict[str, Any] = {}
-    for facts in all_facts:
+    for facts in distinct:
         names.update(facts)
     different = []
     for name in names:
-        values = {_as_key(facts.get(name)) for facts in all_facts}
-        if len(values) > 1:
+        values = _without_repeats([facts.get(name) for facts in distinct])
+        if len(values) > 1 and len(set(map(_as_key, values))) > 1:
             different.append(name)
     return different
+
+
+def _without_repeats(values: Sequence[Item]) -> list[Item]:
+    """Drop values that print alike. That is far faster than comparing their keys."""
+    return list(dict(zip(map(repr, values), values, strict=True)).values())
 
 
 def describe(facts: Facts, names: Iterable[str]) -> list[str]:
@@ -180,9 +186,7 @@ def select(facts: Facts, names: Iterable[str]) -> dict[str, Any]:
 
 
 def _as_key(value: Any) -> str:
-    if isinstance(value, dict | list):
-        return json.dumps(value, sort_keys=True)
-    return repr(value)  # many times faster
+    return json.dumps(value, sort_keys=True)
 
 
 # Scores

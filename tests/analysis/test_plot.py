@@ -26,7 +26,7 @@ def test_seeds_form_one_curve_and_the_legend_stays_text(cli, runs):
     texts = set(ElementTree.parse("plot.svg").getroot().itertext())
     assert {"$x$<b>", "Other", "ppo (1 to 2 seeds)", "ppo, unfinished (1 seed)"} <= texts
     assert "Line: mean of the seeds. Band: their range." in texts
-    assert {"wall time, minutes", "training return, last 100 episodes"} <= texts
+    assert {"wall time, minutes", "training return"} <= texts
 
 
 def test_a_group_names_its_curves_and_keeps_envs_apart(cli, runs):

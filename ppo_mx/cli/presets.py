@@ -16,6 +16,7 @@ from typing import Any
 from ppo_mx import Config, Schedule
 from ppo_mx.cli.parser import Parser, asks_for_help
 from ppo_mx.config import syntax
+from ppo_mx.config.constants import loaded_module
 from ppo_mx.config.experiment import Experiment, Origin, with_defaults
 from ppo_mx.config.lint import refuse_lost_edits
 from ppo_mx.config.setting_types import field_types, to_json
@@ -82,7 +83,7 @@ class Presets:
         """Return the presets that these modules have imported."""
         names = []
         for module in modules:
-            names += syntax.imported_modules(Path(str(module.__file__)).read_bytes(), module.__package__ or "")
+            names += syntax.imported_modules(loaded_module(module).source, module.__package__ or "")
         return [sys.modules[name] for name in names if name in sys.modules and name.startswith(f"{self.package}.")]
 
     def _origin_of_file(self, path: Path, config: Config, imported: Sequence[ModuleType]) -> Origin:

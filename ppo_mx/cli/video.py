@@ -17,11 +17,11 @@ from PIL import Image
 from ppo_mx import seeds
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.envs.interface import EnvPlan
-from ppo_mx.envs.make import env_name, make_rendering_env
+from ppo_mx.envs.make import env_name, make_rendering_env, time_limit
 from ppo_mx.envs.open import open_in_process
 from ppo_mx.errors import InputError
 from ppo_mx.run.announcement import announce_code
-from ppo_mx.run.evaluation import Group, naming_evaluation_errors
+from ppo_mx.run.evaluation import Group, naming_evaluation_errors, step_cap
 from ppo_mx.run.saved import SavedAgent
 
 DEFAULT_FPS = 30
@@ -98,7 +98,7 @@ def _play(saved: SavedAgent, experiment: Experiment, env: Any, shown_parts: Sequ
         range(env_count),
         config.seed,
         seeds.Stream.FINAL_EVALUATION,
-        config.eval_max_steps,
+        step_cap(config, time_limit(env)),
         spaces=saved.agent.spaces,
         env_state=saved.env_state,
         episodes_in_a_row=config.eval_episodes,
@@ -115,7 +115,7 @@ def _play(saved: SavedAgent, experiment: Experiment, env: Any, shown_parts: Sequ
             camera.frames.clear()
             for frame in endings:  # The agent never sees an episode's last frame.
                 yield _side_by_side(frame, seen)
-            seen = [group._actors.inputs[name][0].copy() for name in shown_parts]
+            seen = [group.inputs[name][0].copy() for name in shown_parts]
             yield _side_by_side(latest, seen)
             if not group.active:
                 return

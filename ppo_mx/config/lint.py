@@ -3,10 +3,10 @@
 import ast
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from types import ModuleType
 
 from ppo_mx.config import syntax
+from ppo_mx.config.constants import loaded_module
 from ppo_mx.config.metadata import setting_called
 from ppo_mx.config.settings import Config
 from ppo_mx.errors import InputError
@@ -19,7 +19,7 @@ def refuse_lost_edits(modules: Sequence[ModuleType], arguments: Sequence[str]) -
 
     The modules that define `config` are checked. Any module may use their names, and so may the command's `arguments`.
     """
-    trees = {module: syntax.parse(Path(str(module.__file__)).read_bytes()) for module in modules}
+    trees = {module: syntax.parse(loaded_module(module).source) for module in modules}
     for module, tree in trees.items():
         if not isinstance(vars(module).get("config"), Config):
             continue

@@ -284,13 +284,13 @@ class Config:
     eval_interval: CountOrZero = setting(100_000, role="logging", aliases=["eval_freq"])
     """Steps between evaluations. 0 turns them off, the last one too."""
     eval_episodes: Count = setting(10, role="logging", limit=10_000_000, aliases=["n_eval_episodes"])
-    """Episodes in an evaluation."""
+    """Episodes in an evaluation. A vector env of your own may play more, so that its envs count equally."""
     eval_deterministic: bool = setting(True, role="protocol")
     """Evaluate with the most likely action, not a sampled one."""
     eval_epsilon: Fraction = setting(0.0, role="protocol", needs=[DISCRETE_ACTIONS])
     """The chance of a uniformly random action in an evaluation. Discrete actions only."""
-    eval_max_steps: Count = setting(10_000, role="protocol")
-    """An evaluation episode is cut at this many steps."""
+    eval_max_steps: Count | None = setting(None, role="protocol")
+    """An evaluation episode is cut at this many steps. None means 10,000, or the env's time limit if that is longer."""
     checkpoint_interval: Count = setting(100_000, role="logging", aliases=["save_freq"])
     """Steps between checkpoints."""
     keep_checkpoints: Count = setting(3, role="logging")

@@ -33,6 +33,7 @@ from ppo_mx.run.planning import RunPlan, TrainingJob, describe_difference, plan_
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.folder import CONFIG, RunFolder
 from ppo_mx.run_folder.record import RunRecord
+from ppo_mx.run_folder.trackers import chosen_trackers
 from ppo_mx.runtime import Runtime, open_runtime
 
 OBJECT_ID = re.compile(rf"({UNSAVED}[^#]*#|{NO_LITERAL} )\w+")
@@ -212,8 +213,8 @@ def _choose_precision(config: Config, observations: ObservationCodec) -> str:
 
 def _refuse_unusable(plan: RunPlan, ranks: Ranks) -> None:
     config = plan.experiment.config
-    if config.tensorboard:
-        require_extra("tensorboard", "tensorboard")
+    for tracker in chosen_trackers(config):
+        require_extra(tracker, f"The tracker {tracker}")
     if config.eager and ranks.count > 1:
         raise InputError("eager runs in one process, and not under mpiexec.")
     refuse_unusable_epsilon(config, plan.env.spaces)

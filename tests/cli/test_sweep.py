@@ -7,11 +7,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from atari import AtariConfig
 from benchmarks.shared_sweep import share_a_sweep
 from command import PPO_MX
 from helpers import TINY, TINY_FLAGS, column, is_gone, saved_steps, started, tiny, toy, wait_until
 from ppo_mx.cli.scheduler import Claim, Job, Outcome, PlannedRun, make_slots, plan_for_children, run_jobs
-from ppo_mx.cli.sweep import parse_seeds
+from ppo_mx.cli.sweep import _parse_grid, parse_seeds
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.parallel.children import child_environment
 from ppo_mx.run_folder.folder import RunFolder
@@ -178,3 +179,10 @@ def test_the_points_of_a_grid_over_hardware_are_no_repeats_of_a_seed(cli, monkey
     cli("sweep", "cartpole", "--seeds=1", "--sweep-dir=sweep", "--grid", "threads", "1", "2")
     rows = csv.DictReader(cli("report", "sweep", "--each-run", "--format=csv").out.splitlines())
     assert [row["method"] for row in rows] == ["threads=1", "threads=2"]
+
+
+def test_a_grid_takes_a_named_set_of_games():
+    assert _parse_grid([["env", "atari-3-val", "Pong"]], AtariConfig()) == {
+        "env": ["Assault", "MsPacman", "YarsRevenge", "Pong"]
+    }
+    assert len(_parse_grid([["env=atari-57"]], AtariConfig())["env"]) == 57

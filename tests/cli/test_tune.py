@@ -7,6 +7,7 @@ import optuna
 import pytest
 
 from helpers import TINY, started, tiny, wait_until
+from ppo_mx import InputError
 from ppo_mx.analysis.statistics import Reference
 from ppo_mx.cli.scheduler import Outcome, PlannedRun
 from ppo_mx.cli.study import FIRST_FINAL_SEED, Study, parse_search_space
@@ -153,3 +154,25 @@ def test_a_study_in_sqlite_goes_on(search, tmp_path):
 def test_a_wrong_search_is_refused(cli, search, message):
     outcome = cli("tune", "cartpole", *(["--search", *search.split()] if search else []))
     assert (outcome.status, message in outcome.err, Path("runs").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("space", "edited"),
+    [({"gamma": "0:1"}, "a.txt"), ({"epochs": "1:1000"}, "a.txt"), ({"data": ["b.txt", "c.txt"]}, "b.txt")],
+)
+def test_a_search_stops_when_its_data_changes(space, edited):
+    def train_next():
+        job = study.next_job(30)
+        job.run.plan.create(job.run.folder)
+        job.on_end(Outcome.STOPPED)
+        return job.run.plan.experiment.config.data
+
+    for name in ("a.txt", "b.txt", "c.txt"):
+        Path(name).write_text(name)
+    base = Experiment(tiny(data="a.txt"))
+    study = Study(Path(), base, parse_search_space(space, [], base.config), False, {})
+    assert (edited,) in [train_next() for _ in range(5)]
+    Path(edited).write_text("edited")
+    with pytest.raises(InputError, match=r"data has changed since it began \(data.0\)"):
+        list(iter(train_next, None))
+    assert states(study)[-1] == "RUNNING"

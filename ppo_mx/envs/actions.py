@@ -101,7 +101,7 @@ class ActionCodec:
         for path, leaf in self.leaves.items():
             if not isinstance(leaf, Reals):
                 continue
-            limit = min(float(np.finfo(leaf.space.dtype).max), float(np.finfo(np.float32).max))
+            limit = min(float(np.finfo(leaf.space.dtype.name).max), float(np.finfo(np.float32).max))
             if (np.abs([leaf.space.low, leaf.space.high]) >= limit).any():
                 raise InputError(
                     f"The action space {describe_part(leaf.space, path)} has a bound at the float limit, which "

@@ -191,6 +191,8 @@ def _with_standard_contract(env: VectorEnv) -> VectorEnv:
     innermost, *wrappers = layers(env)
     if hasattr(innermost, "all_env_ids"):
         innermost = _Pool(innermost, type(innermost).__name__.removesuffix("GymnasiumEnvPool"))
+    elif type(innermost).__module__ == "ale_py.vector_env" and not hasattr(innermost, "was_to_clip_rewards"):
+        raise InputError("Build the AtariVectorEnv inside env_factory. One that was built earlier may hide the score.")
     elif getattr(innermost, "was_to_clip_rewards", False):
         innermost = _ClipLearnerRewards(innermost)
     if not wrappers:
@@ -326,7 +328,7 @@ def env_name(env: Any) -> str:
 
 
 def time_limit(env: Any) -> int:
-    """Return the longest time limit that the env and its wrappers declare, in steps, or 0 if there is none."""
+    """Return the longest time limit that the env and its wrappers declare, or 0 if there is none."""
     limits = [0]
     for layer in all_layers(env):
         if isinstance(layer, gym.wrappers.TimeLimit):
@@ -335,6 +337,8 @@ def time_limit(env: Any) -> int:
             limits.append(layer.time_limit)
         elif isinstance(layer, VectorEnv):
             limits.append(getattr(layer.spec, "max_episode_steps", None) or 0)
+    spec = getattr(all_layers(env)[0], "spec", None)
+    limits.append(getattr(spec, "kwargs", {}).get("max_num_frames_per_episode") or 0)  # ale-py's, in frames
     return max(limits)
 
 

@@ -184,10 +184,13 @@ def _input_meaning(codec: ObservationCodec) -> dict[Path, Any]:
 def _check_same_space(now: Space[Any], saved: Space[Any], is_same_leaf: Callable[[Any, Any], bool]) -> None:
     now_leaves = _comparable(now)
     saved_leaves = _comparable(saved)
-    if now_leaves.keys() != saved_leaves.keys() or not all(
-        is_same_leaf(leaf, saved_leaves[path]) for path, leaf in now_leaves.items()
-    ):
-        raise InputError(f"The env has the space {now}, but the run had {saved}.")
+    has_same_parts = now_leaves.keys() == saved_leaves.keys()
+    if has_same_parts and all(is_same_leaf(leaf, saved_leaves[path]) for path, leaf in now_leaves.items()):
+        return
+    raise InputError(
+        f"The env has the space {now}, but the run had {saved}. "
+        "A policy cannot play with other observations or actions, so keep the settings that decide them."
+    )
 
 
 def _same_input(first: Space[Any], second: Space[Any]) -> bool:

@@ -11,6 +11,7 @@ import ppo_mx
 from frozen_presets.cartpole import config as cartpole
 from helpers import TINY_FLAGS, assert_same_run, collect, collecting, column, stop_at, tiny
 from ppo_mx import errors
+from ppo_mx.envs.make import time_limit
 from ppo_mx.run_folder.folder import RunFolder
 from toy_envs import Counter, vector_of_timed
 
@@ -199,3 +200,13 @@ def test_an_env_that_has_played_its_episodes_waits_for_the_others(train, mode):
 def test_a_pools_stand_in_bounds_fit_gymnasiums_own(train):
     run = train(env="LunarLander-v3", vector_env="envpool", total_steps=1)
     assert ppo_mx.evaluate(run, episodes=1, vector_env="none", max_steps=5)["lengths"] == [5]
+
+
+def test_an_ale_vector_env_from_outside_the_factory_is_refused(train):
+    games = AtariVectorEnv("pong", 1)
+    with pytest.raises(ppo_mx.InputError, match="inside env_factory"):
+        train(env_factory=lambda: games)
+
+
+def test_ale_pys_frame_limit_is_a_time_limit():
+    assert time_limit(gym.make("ALE/Pong-v5")) == 108_000

@@ -80,9 +80,9 @@ class Results:
             raise InputError(left_out[-1])
         self._say(left_out)
         setting_columns = [f"the setting {name}" if name in RUN_COLUMNS else name for name in settings]
-        # As objects first, since whole numbers beside a None would become floats.
         frame = pd.DataFrame(rows, columns=RUN_COLUMNS + setting_columns, dtype=object)
-        return frame.infer_objects().astype({"return": float})
+        whole_columns = frame.dropna(axis="columns")  # Beside a None, whole numbers would become floats.
+        return frame.astype({**whole_columns.infer_objects().dtypes, "return": float})
 
     def _describe(self, run: Run) -> list[Any]:
         """Return a run's values of RUN_COLUMNS."""

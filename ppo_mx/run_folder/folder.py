@@ -15,6 +15,7 @@ from typing import Any
 
 from ppo_mx.config import Config, references, syntax
 from ppo_mx.config.experiment import Experiment, saved_code, with_defaults
+from ppo_mx.config.lint import refuse_lost_edits
 from ppo_mx.config.user_code import UserCode
 from ppo_mx.errors import InputError, say, suggest
 from ppo_mx.run_folder import migrations
@@ -344,17 +345,19 @@ def _edits_in_modules(settings: dict[str, Any], saved: UserCode, current: UserCo
         modules = [name for name in saved.files if f'"{name}:' in json.dumps(settings)]
     else:
         modules = [module]
-    children = [code.call_in_child(_settings_of_modules, modules, code) for code in (saved, current)]
+    children = [code.call_in_child(_settings_of_modules, modules, code, settings) for code in (saved, current)]
     before, now = (child.result() for child in children)
     return {name: value for name, value in now.items() if name not in before or before[name] != value}
 
 
-def _settings_of_modules(modules: list[str], code: UserCode) -> dict[str, Any]:
+def _settings_of_modules(modules: list[str], code: UserCode, recorded: dict[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name in modules:
         config = getattr(references.import_module(name, "This run"), "config", None)
         if isinstance(config, Config):
             settings |= Experiment(config, name, code).to_data()
+    if not code.is_saved:
+        refuse_lost_edits(list(code.loaded().values()), [json.dumps(recorded)])
     for name in ("module_files", "module_values", "config_module"):
         settings.pop(name, None)
     return settings

@@ -10,11 +10,11 @@ EXTRAS = {
     "video": ["imageio-ffmpeg>=0.5", "pillow>=10", "pygame-ce>=2.5"],
     "tensorboard": ["tensorboardX>=2.6"],
     "wandb": ["wandb>=0.32"],
-    "tune": ["optuna>=4.2,<5", "matplotlib>=3.8", "pandas>=2.1", "scipy>=1.15"],
+    "tune": ["optuna>=4.7,<5", "matplotlib>=3.8", "pandas>=2.1", "scipy>=1.15"],
     "agents": ["pettingzoo>=1.25", "mpe2>=1.2; python_version >= '3.11'"],
     "minigrid": ["minigrid>=3.1"],
     # MXNet's exporter uses onnx.mapping, which 1.19 removed.
-    "onnx": ["onnx>=1.16,<1.19", "onnxruntime>=1.18"],
+    "onnx": ["onnx>=1.16,<1.19", "onnxruntime>=1.22"],
 }
 EXTRAS["all"] = sorted({package for packages in EXTRAS.values() for package in packages})
 EXTRAS["envpool"] = ["envpool>=1.2.5,<2"]  # 740 MB and Python 3.11, so it is not in "all"
@@ -47,7 +47,7 @@ setup(
     install_requires=[
         # Any looser pin lets pip fall back to broken older wheels on other platforms.
         "mxnet==1.9.1",
-        "numpy>=1.24,<2",
+        "numpy>=1.25,<2",
         "gymnasium[atari]>=1.4,<2",
         "ale-py>=0.12.1,<0.13",
         "opencv-python-headless>=4.8",

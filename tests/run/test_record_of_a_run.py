@@ -198,8 +198,8 @@ def test_a_module_that_only_sets_values_is_not_code():
 def test_the_files_of_a_registered_env_are_code(file, old, new):
     write_env()
     Path("idea.py").write_text(
-        "import gymnasium, ppo_mx\ngymnasium.register('Paid-v0', 'paid:Paid', max_episode_steps=5)\n"
-        "config = ppo_mx.Config(env='Paid-v0')"
+        "import gymnasium, ppo_mx\ngymnasium.register('Priced-v0', 'paid:Paid', max_episode_steps=5)\n"
+        "config = ppo_mx.Config(env='Priced-v0')"
     )
     first = planned()
     Path(file).write_text(Path(file).read_text().replace(old, new))

@@ -92,11 +92,7 @@ def follow_in_process(blocks, trained):
             Path(code.split()[1]).write_text(with_frozen_presets(code))
             continue
         for line in code.splitlines():
-            command, *words = (
-                re.sub(r"(?<=--seeds 1)-\d| Qbert Seaquest", "", line)
-                .replace("pretrained:breakout", trained)
-                .split()[1:]
-            )
+            command, *words = line.replace("1-5", "1").replace("pretrained:breakout", trained).split()[1:]
             shorter = {"evaluate": few_steps, "record": few_steps, "train": SHORT, "sweep": SHORT}.get(command, [])
             main([command, *words, *shorter])
 

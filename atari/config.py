@@ -84,13 +84,15 @@ class AtariConfig(Config):
 
     def __new__(cls: type[ConfigT], **settings: Any) -> ConfigT:
         config = super().__new__(cls, **settings)  # type: ignore[misc]
-        vars(config)["_given_rules"] = RULES.keys() & settings.keys()  # __post_init__ cannot tell them from defaults.
+        given = RULES.keys() & settings.keys()
+        if given:  # __post_init__ could not tell them from defaults.
+            vars(config)["_given_rules"] = given
         return config
 
     def __post_init__(self) -> None:
         """Take the protocol's rules where none were given. Then let `protocol` say which one the rules really are."""
         super().__post_init__()
-        given = vars(self).pop("_given_rules")
+        given = vars(self).pop("_given_rules", set())
         if self.protocol is not None:
             for name, value in rules_of(self.protocol).items():
                 if name not in given:

@@ -35,7 +35,8 @@ def test_a_protocol_sets_every_rule_and_leaves_the_agent(protocol, way):
     config = WAYS[way](protocol=protocol)._validated()
     assert rules(config) == rules_of(protocol)
     assert (config._suite.protocol_name(), config.frame_height, config.clip_rewards) == (protocol, 60, True)
-    assert base_config(Experiment(config).to_data()) == copy.deepcopy(config) == config
+    assert base_config(Experiment(config).to_data()) == config
+    assert vars(copy.deepcopy(config)) == vars(config)
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ppo_mx.errors import InputError
+
 Arrays = dict[str, np.ndarray]
 Shapes = dict[str, tuple[int, ...]]
 Tensor = Any
@@ -29,6 +31,8 @@ SEQUENCE_STARTS = "sequence_starts"
 """Marks the rows that take their state from `states`. Any other row goes on from the row before it."""
 SEQUENCE_POSITIONS = "sequence_positions"
 """Numbers that rise by 1 along an env's steps, so that sequences are found again in any selection of rows."""
+ENV_INDICES = "env_indices"
+CLOCK = "clock"
 
 
 def take(arrays: Mapping[str, np.ndarray], index: Any) -> Arrays:
@@ -66,6 +70,13 @@ def frozen(arrays: Arrays) -> Arrays:
 def zero_scalars(arrays: Mapping[str, np.ndarray]) -> tuple[str, ...]:
     """Return the names of the arrays that have no axes and are 0."""
     return tuple(name for name, array in arrays.items() if not array.ndim and not array)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """Return an NDArray, or whatever NumPy reads, as a NumPy array."""
+    if hasattr(value, "asnumpy"):
+        return value.asnumpy()
+    return np.asarray(value)
 
 
 def all_finite(array: np.ndarray) -> bool:
@@ -204,6 +215,8 @@ class Prediction(Fields):
     """(...,), in the units of the rewards that come with this `predict`."""
     states: np.ndarray
     """With memory, the states after this step."""
+    log_probs: np.ndarray
+    """(...,), if `predict` was given actions: their log-probabilities as a loss takes them, epsilon included."""
 
 
 class LossData(Fields):
@@ -248,6 +261,49 @@ class LossData(Fields):
     value_clip_range: Tensor
     value_weight: Tensor
     entropy_weight: Tensor
+    features: Tensor
+    """(B, features), from `learner.forward` on an ActorCritic: what the policy's head reads. See `value_features`."""
+    value_features: Tensor
+    """The same for the value's head. With a shared trunk they are the `features`."""
+
+
+class Minibatch(Fields):
+    """What `learner.minibatches` yields: the samples' fields, and each scheduled setting, as NDArrays with B rows.
+
+    `minibatch | {...}` is a changed copy.
+    """
+
+    observations: Tensor
+    """As the block gets them: normalised, and in float32."""
+    next_observations: Tensor
+    """What followed each step, before any reset, in the same form. Rows of this iteration's batch have them. To keep
+    them in a buffer, let a hook set `rollout.next_observations = rollout.next_observations`."""
+    advantages: Tensor
+    """(B,), standardised as `standardize_advantages` says."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        parts = ungrouped({name: value})
+        if any(isinstance(part, np.ndarray) for part in parts.values()):
+            raise InputError(f"A minibatch's {name} must be an NDArray. Make observations with learner.normalize.")
+        self._arrays = self._arrays | parts
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            self[name] = value
+
+    def __or__(self, changes: Mapping[str, Any]) -> "Minibatch":
+        changed = copy.copy(self)
+        for name, value in changes.items():
+            changed[name] = value
+        return changed
+
+    def _tensor(self, name: str) -> Tensor:
+        """Return one flat field, such as a part of the observations."""
+        if isinstance(self._arrays[name], partial):
+            self._arrays[name] = self._arrays[name]()
+        return self._arrays[name]
 
 
 class Batch(_ReadByAttribute, dict[str, Any]):
@@ -268,7 +324,17 @@ class Batch(_ReadByAttribute, dict[str, Any]):
     rewards: np.ndarray
     value_targets: np.ndarray
     advantages: np.ndarray
-    """(B,), not yet standardised."""
+    """(B,). They are standardised already only if `standardize_advantages` is "rollout"."""
+    env_indices: np.ndarray
+    """(B,): the env of each step, counted over all workers. With several agents, each counts as an env."""
+    times: np.ndarray
+    """(B,): steps since the episode began."""
+    clock: np.ndarray
+    """(B,): a number that rises by 1 along an env's steps in a rollout, and is higher in a later rollout."""
+    terminated: np.ndarray
+    """(B,): true where nothing follows."""
+    ended: np.ndarray
+    """(B,): true where the episode terminated or was cut."""
 
     @classmethod
     def join(cls, batches: Sequence[Mapping[str, Any]]) -> "Batch":

@@ -26,6 +26,7 @@ class Stream(IntEnum):
     ADVANTAGES = 6
     LEARNER = 7
     GLOBALS = 8
+    BLOCKS = 9
 
 
 def _spawn_keys(stream: Stream) -> tuple[int, int]:

@@ -34,6 +34,8 @@ class Hooks:
         self._learner = learner
         self._ranks = ranks
         self._reserved = {*OUR_FIELDS, *learner.scheduled}
+        self._advanced_keys: set[str] = set()
+        self._before_advancing: dict[str, Any] = {}
 
     def seeded_globals(self) -> AbstractContextManager[None]:
         """Seed `np.random` and `random` within a block, if any of the user's functions will run."""
@@ -61,8 +63,15 @@ class Hooks:
     def run_advantage_function(self, rollout: Rollout, refresh: bool) -> Arrays:
         """Return the advantages, value targets and further fields that the user's function makes."""
         state = self._learner.state
-        if refresh:  # The user's state must not advance a second time.
-            state = trees.copied(state, "state")
+        if refresh:  # The function finds its own entries as it did the first time, and they do not advance again.
+            state = {key: item for key, item in state.items() if key not in self._advanced_keys}
+            state = trees.copied(state | self._before_advancing, "state")
+        elif self._config.fresh_advantages or self._config.update_function:
+            before = trees.copied(state, "state")
+            targets = self._run_on_leader(partial(self._call_advantage_function, state), rollout)
+            self._advanced_keys = {*_changed_items(before, state), *(before.keys() - state.keys())}
+            self._before_advancing = {key: item for key, item in before.items() if key in self._advanced_keys}
+            return targets
         return self._run_on_leader(partial(self._call_advantage_function, state), rollout)
 
     def _call_advantage_function(self, state: dict[str, Any], shards: list[Rollout]) -> list[Arrays]:
@@ -78,7 +87,9 @@ class Hooks:
     def run_update_function(self, batch: Batch) -> dict[str, float]:
         """Run the user's update on this rank's batch, and return the numbers that it wants logged."""
         offered = {"config": self._config}
-        returned = references.call_by_name(self._config.update_function, offered, self._learner, batch)
+        with self._ranks.sync_errors(), self._learner._gluon.lent():
+            returned = references.call_by_name(self._config.update_function, offered, self._learner, batch)
+        self._learner._gluon.share_weights()
         return checked_metrics(returned, self._config, "An update function")
 
     def refuse_shared_names(self, hook_metrics: Mapping[str, Any], update_metrics: Mapping[str, Any]) -> None:
@@ -95,35 +106,41 @@ class Hooks:
             "metrics": dict(self._learner.metrics),
             "scheduled": self._learner.scheduled,
             "rng": seeds.generator(self._config.seed, stream, self._learner.step),
-            "predict": partial(self._agent.predict, value_scale=scale),
+            "predict": partial(self._learner._predict, scale),
+            "learner": self._learner,
         }
 
     def _run_on_leader(self, call: Callable[[list[Rollout]], list[Any]], rollout: Rollout) -> Any:
         """Give `call` all ranks' rollouts, and return this rank's result.
 
-        What the call changes in the user's state is changed on every rank.
+        What the call changes in the user's state or in any weights is changed on every rank.
         """
+        gluon = self._learner._gluon
         if self._ranks.count == 1:
-            return call([rollout])[0]
+            with gluon.lent():
+                return call([rollout])[0]
         state = self._learner.state
         shards = self._ranks.gather_on_leader(rollout)
         messages = []
         with self._ranks.sync_errors():
             if self._ranks.is_leader:
                 before = trees.copied(state, "state")
-                results = call(shards)
+                with gluon.lent():
+                    results = call(shards)
                 after = trees.copied(state, "state")
-                changed = {}
-                for key, item in after.items():
-                    if key not in before or not trees.same(before[key], item):
-                        changed[key] = item
+                changed = _changed_items(before, after)
                 messages = [(result, changed, before.keys() - after.keys()) for result in results]
         result, changed, removed = self._ranks.scatter(messages)
         if not self._ranks.is_leader:
             state.update(changed)
             for key in removed:
                 state.pop(key, None)
+        gluon.share_weights()
         return result
+
+
+def _changed_items(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    return {key: item for key, item in after.items() if key not in before or not trees.same(before[key], item)}
 
 
 def _editable_view(shards: Sequence[Rollout], reserved: Collection[str]) -> Rollout:

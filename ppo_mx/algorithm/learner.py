@@ -1,20 +1,23 @@
 """The update: epochs of minibatches, with a gradient and an optimiser step for each.
 
 The loop is `Learner._run_epochs`. `ppo_update` reaches it through `Learner.fit`, as a user's update function does.
+An update in plain Gluon uses the same minibatches and optimisers, through methods whose work is in `plain_gluon.py`.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ppo_mx import seeds, trees
 from ppo_mx.algorithm.loss import ppo_loss
+from ppo_mx.algorithm.metrics import check_metric_name
 from ppo_mx.algorithm.minibatches import minibatch_count, minibatches, rows_in, standardize
-from ppo_mx.algorithm.samples import prepare_samples
-from ppo_mx.arrays import Arrays, Batch, Prediction
+from ppo_mx.algorithm.samples import own_sequences, prepare_samples
+from ppo_mx.arrays import Arrays, Batch, LossData, Minibatch, Prediction, Tensor, to_numpy
 from ppo_mx.config import references, setting_types
 from ppo_mx.config.schedules import scheduled_values
 from ppo_mx.envs.interface import Envs
@@ -23,14 +26,15 @@ from ppo_mx.parallel.ranks import ALONE, Ranks
 
 if TYPE_CHECKING:  # They import MXNet, which `import ppo_mx` must not.
     from ppo_mx.algorithm.agent import Agent
+    from ppo_mx.algorithm.plain_gluon import Successors
     from ppo_mx.runtime import Gradient, Runtime
     from ppo_mx.runtime.optimizers import ShardedOptimizer
 
-MAIN_OPTIMIZER = ""
 FIT_OPTIONS = {
     "epochs": setting_types.CountOrZero,
     "minibatch_size": setting_types.Count,
     "learning_rate": setting_types.NonNegative,
+    "sequence_length": setting_types.Count,
     "optimizer": setting_types.Optimizer,
 }
 # Two numbers that are summed over the ranks along with a loss's terms. The colon keeps them apart from any term.
@@ -64,8 +68,17 @@ def ppo_update(learner: "Learner", batch: Batch) -> dict[str, float]:
 class Learner:
     """The network in training, with its optimisers and schedules.
 
-    With several workers, each has a learner and its own shard of the batch. All must make the same calls of `fit`,
-    `set_weights`, `average`, `refresh_targets` and `set_env_attr`, in the same order.
+    `fit` trains it on the fast path. For ordinary autograd, write this loop, which equals the default update:
+
+        for minibatch in learner.minibatches(batch):
+            with autograd.record():
+                loss = learner.loss(learner.forward(minibatch))["loss"].mean()
+            loss.backward()
+            learner.apply_gradients()
+
+    With several workers, each has a learner and its own shard of the batch. Samples that are the same on all, as a
+    hook's buffer is, count once. All must draw the same number of minibatches, and make the same calls of `fit`,
+    `gradients`, `apply_gradients`, `set_weights`, `average`, `refresh_targets` and `set_env_attr`, in the same order.
     """
 
     def __init__(
@@ -76,7 +89,10 @@ class Learner:
         ranks: Ranks = ALONE,
         is_stopping: Callable[[], bool] = lambda: False,
     ) -> None:
-        from ppo_mx.algorithm.loss_data import LossCompiler  # It imports MXNet.
+        # These import MXNet.
+        from ppo_mx.algorithm.loss_data import LossCompiler, OldLogProbs
+        from ppo_mx.algorithm.plain_gluon import PlainGluon
+        from ppo_mx.runtime.optimizers import Optimizers
 
         self.config: Any = agent.config
         """The run's `Config`, with any settings of your subclass."""
@@ -88,6 +104,12 @@ class Learner:
         """Those of the last iteration's update. Empty at first."""
         self.rng: np.random.Generator = seeds.generator(self.config.seed, seeds.Stream.LEARNER, self.step)
         """A NumPy generator that repeats on a resume, and is the same on all workers."""
+        self.rank: int = ranks.index
+        """This worker's number, from 0."""
+        self.workers: int = ranks.count
+        """How many workers there are."""
+        self.action_space: Any = agent.spaces.actions.space
+        """The env's, as Gymnasium describes it."""
         self._agent = agent
         self._envs = envs
         self._ranks = ranks
@@ -95,10 +117,11 @@ class Learner:
         self._compiler = LossCompiler(agent, runtime)
         self._scheduled = scheduled_values(self.config, self.step)
         self._remake_batch: Callable[[], Batch] | None = None
-        self.optimizers: dict[str, ShardedOptimizer] = {}
-        # The saved states of the optimisers that a resumed run has not asked for yet.
-        self._waiting_states: dict[str, Any] = {}
+        self._successors: Successors | None = None
+        self._log_probs = OldLogProbs(agent)
+        self.optimizers = Optimizers(self.config, ranks)
         self._optimizer_for(None, None)
+        self._gluon = PlainGluon(agent, ranks, self.optimizers, self._seed_mxnet)
 
     @property
     def scheduled(self) -> dict[str, float]:
@@ -134,7 +157,8 @@ class Learner:
             learning_rate: By default the run's, as it stands now.
             weights: Train only these: names of weights, or of the layers that hold them.
             optimizer: A value of the `optimizer` setting. Calls that give `optimizer` or `weights` leave the run's
-                own optimiser alone, and share one with the calls that give the same.
+                own optimiser alone, and share one with the calls that give the same. SOAP's `weight_decay` is
+                of another kind than the others', so it never passes from one kind to the other.
         """
         options = _read_options(
             epochs=epochs, minibatch_size=minibatch_size, learning_rate=learning_rate, optimizer=optimizer
@@ -147,6 +171,7 @@ class Learner:
         # NumPy need not warn, since a divergence gets a message of its own.
         with (
             self._assert_same_call(f"fit({references.display_name(function)})", described, names),
+            self._gluon.taken_back(),
             np.errstate(over="ignore", invalid="ignore", divide="ignore"),
         ):
             return self._fit(function, samples, options, names)
@@ -155,29 +180,50 @@ class Learner:
         self, loss: Callable[..., Any], samples: Any, options: Mapping[str, Any], names: list[str] | None
     ) -> Metrics:
         """Prepare the samples, the optimiser and the compiled loss, and run the epochs."""
-        config = self.config
-        ranks = self._ranks
-        epochs = options.get("epochs", config.epochs)
+        epochs = options.get("epochs", self.config.epochs)
         learning_rate = options.get("learning_rate", self._scheduled["learning_rate"])
-
-        with ranks.sync_errors():
-            arrays, sequences = prepare_samples(self._agent, samples)
-            # This is how a loss finds `data.clip_range` and the other scheduled settings.
-            arrays = {name: np.array(value) for name, value in self._scheduled.items()} | arrays
+        arrays, sequences, count = self._prepare(samples, options)
+        with self._ranks.sync_errors():
             optimizer = self._optimizer_for(options.get("optimizer"), names)
             forward_backward = self._compile(loss, arrays, sequences, optimizer)
-        sequence_count = int(ranks.sum(len(sequences)))
-        if not sequence_count:
-            raise ranks.shared(InputError("learner.fit was given no samples."))
-
-        rows = rows_in(sequences)
-        count = minibatch_count(config, sequence_count, sequences.shape[1], options.get("minibatch_size"))
-        raw_advantages = self._standardize_or_defer(arrays, rows, epochs, count)
-        arrays = _in_float32(arrays)
         if epochs == 0:
-            return ranks.sum_by_name(forward_backward(arrays, rows, 1 / float(ranks.sum(len(rows)))))
-        batches = minibatches(sequences, epochs, count, self._shuffling_rng, ranks)
-        return self._run_epochs(loss, forward_backward, optimizer, learning_rate, arrays, raw_advantages, batches)
+            rows, size = next(self._minibatch_rows(arrays, sequences, epochs=1, count=1))
+            return self._ranks.sum_by_name(forward_backward(arrays, rows, 1 / size))
+        batches = self._minibatch_rows(arrays, sequences, epochs, count)
+        return self._run_epochs(loss, forward_backward, optimizer, learning_rate, arrays, batches)
+
+    def _prepare(self, samples: Any, options: Mapping[str, Any]) -> tuple[Arrays, np.ndarray, int]:
+        """Return the samples as normalised arrays, this rank's sequences of rows, and the minibatches in an epoch."""
+        ranks = self._ranks
+        length = options.get("sequence_length")
+        with ranks.sync_errors():
+            arrays, sequences = prepare_samples(self._agent, samples, length)
+        if self.config.update_function is not None:
+            sequences = own_sequences(arrays, sequences, ranks)
+        sequence_count = int(ranks.sum(len(sequences)))
+        if not sequence_count and length:
+            raise ranks.shared(InputError(f"The samples hold no {length} consecutive steps of one env."))
+        if not sequence_count:
+            raise ranks.shared(InputError("The learner was given no samples."))
+        # This is how a loss finds `data.clip_range` and the other scheduled settings.
+        arrays = {name: np.array(value) for name, value in self._scheduled.items()} | arrays
+        count = minibatch_count(self.config, sequence_count, sequences.shape[1], options.get("minibatch_size"))
+        return arrays, sequences, count
+
+    def _minibatch_rows(
+        self, arrays: Arrays, sequences: np.ndarray, epochs: int, count: int
+    ) -> Iterator[tuple[np.ndarray, int]]:
+        """Yield each minibatch's rows and its size over all ranks, with its advantages standardised in `arrays`."""
+        raw_advantages = None
+        if self.config.standardize_advantages == "minibatch":
+            raw_advantages = arrays.get("advantages")
+        arrays.update(_in_float32(arrays))
+        last_rows = None
+        for rows, size in minibatches(sequences, epochs, count, self._shuffling_rng, self._ranks):
+            if raw_advantages is not None and rows is not last_rows:
+                arrays["advantages"][rows] = standardize(raw_advantages[rows], self._ranks)
+            last_rows = rows
+            yield rows, size
 
     def _run_epochs(
         self,
@@ -186,7 +232,6 @@ class Learner:
         optimizer: "ShardedOptimizer",
         learning_rate: float,
         arrays: Arrays,
-        raw_advantages: np.ndarray | None,
         batches: Iterable[tuple[np.ndarray, int]],
     ) -> Metrics:
         """Take an optimiser step for each minibatch of each epoch, until any `target_kl` is passed."""
@@ -194,8 +239,6 @@ class Learner:
         history = []
         steps = 0
         for rows, size in batches:
-            if raw_advantages is not None:
-                arrays["advantages"][rows] = standardize(raw_advantages[rows], self._ranks)
             terms = forward_backward(arrays, rows, 1 / size)  # It leaves the gradient in `optimizer.gradients`.
             metrics = self._sum_over_ranks(terms, optimizer)
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
@@ -211,20 +254,6 @@ class Learner:
             raise Diverged("The weights became NaN or infinite. Try a lower learning_rate.")
         return self._log_fit(loss, history, steps)
 
-    def _standardize_or_defer(self, arrays: Arrays, rows: np.ndarray, epochs: int, count: int) -> np.ndarray | None:
-        """Standardise the advantages in `arrays` if once is enough. If each minibatch must, return the raw ones."""
-        advantages = arrays.get("advantages")
-        if advantages is None or self.config.standardize_advantages == "none":
-            return None
-        if self.config.standardize_advantages != "minibatch" or epochs == 0:
-            arrays["advantages"] = standardize(advantages, self._ranks)
-            return None
-        if count == 1:  # Every epoch has the same minibatch.
-            arrays["advantages"] = advantages.astype(np.float32)
-            arrays["advantages"][rows] = standardize(advantages[rows], self._ranks)
-            return None
-        return advantages
-
     def _compile(
         self, loss: Callable[..., Any], arrays: Arrays, sequences: np.ndarray, optimizer: "ShardedOptimizer"
     ) -> "Gradient":
@@ -233,7 +262,7 @@ class Learner:
         It returns the terms, and writes the gradient of the term "loss" to `optimizer.gradients`.
         """
         forward_backward, is_random = self._compiler.compile(loss, arrays, rows_in(sequences), optimizer)
-        if is_random or self._agent.may_draw_random_numbers or optimizer.is_users:
+        if is_random or self._agent.may_draw_random_numbers or optimizer.is_users or self._gluon.is_used:
             self._seed_mxnet()
         return forward_backward
 
@@ -259,19 +288,189 @@ class Learner:
             metrics["reached_target_kl"] = len(history) - steps
         return metrics
 
-    def predict(self, observations: Any, states: Any = None, global_state: Any = None) -> Prediction:
+    # An update in plain Gluon
+
+    @property
+    def network(self) -> Any:
+        """The Gluon block in training. It has your block's layers as attributes, and what you write takes effect.
+
+        Its `collect_params()` are all of `weights()`, so those of the distribution and of a central critic too.
+        After each of your functions, all workers take the first worker's weights.
+        """
+        return self._gluon.network()
+
+    def copy_network(self, name: str) -> Any:
+        """Return a copy of `network` that is saved and never trained, such as a target network.
+
+        The run's first call with this name makes it. Its parameters are in the order of the network's.
+        """
+        return self._gluon.copy_network(name)
+
+    def block(self, name: str, factory: Callable[..., Any], optimizer: Callable[..., Any] | str | None = None) -> Any:
+        """Return a Gluon block of your own, which is built once, is the same on all workers, and is saved.
+
+        It has an optimiser of its own, with the run's settings. A parameter's `lr_mult` and `grad_req` are honoured.
+
+        Args:
+            name: Any Python name. Its gradients are named as in `NAME.0.weight`.
+            factory: Builds the block, of which we train a copy. It may ask by name for `config`, `action_space` and
+                `observation_shape`. Weights that it leaves unset are drawn as a network's are.
+            optimizer: A value of the `optimizer` setting. By default the run's.
+        """
+        return self._gluon.block(name, factory, _read_options(optimizer=optimizer).get("optimizer"))
+
+    def minibatches(
+        self,
+        samples: Mapping[str, Any],
+        epochs: int | None = None,
+        *,
+        minibatch_size: int | None = None,
+        sequence_length: int | None = None,
+    ) -> Iterator[Minibatch]:
+        """Return the shuffled minibatches that `fit` would use, as NDArrays. It seeds MXNet, so that noise resumes.
+
+        Args:
+            samples: As for `fit`.
+            epochs: Passes over the samples. By default the run's.
+            minibatch_size: The most samples in a minibatch, over all workers. By default the run's.
+            sequence_length: The rows then lie in sequences of exactly this many consecutive steps of one env, so that
+                `x.reshape((-1, sequence_length))` has one in each row. A sequence goes on past a step that has `ended`,
+                and an env's last may overlap the one before it.
+        """
+        options = _read_options(epochs=epochs, minibatch_size=minibatch_size, sequence_length=sequence_length)
+        with self._assert_same_call("minibatches", options):
+            arrays, sequences, count = self._prepare(samples, options)
+            batches = self._minibatch_rows(arrays, sequences, options.get("epochs", self.config.epochs), count)
+            self._seed_mxnet()
+            return self._gluon.minibatches(arrays, sequences, self._in_lockstep(batches), self._successors)
+
+    def _in_lockstep(self, batches: Iterator[tuple[np.ndarray, int]]) -> Iterator[np.ndarray]:
+        """Yield each minibatch's rows. Drawing one takes all ranks, and a user's loop may have ended on some."""
+        while True:
+            with self._ranks.assert_same_call("the next of learner.minibatches", ""):
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch[0]
+
+    def forward(self, minibatch: Minibatch, network: Any = None, observations: Any = None) -> LossData:
+        """Run the network in float32, and return the `data` that a loss gets, with an ActorCritic's `features`.
+
+        It runs as one hybridized operator, unless the run is `eager` or a layer has a forward hook.
+
+        Args:
+            minibatch: From `minibatches`.
+            network: A copy from `copy_network`, to run in place of the network.
+            observations: NDArrays like `minibatch.observations`, to run in their place. Masks and states stay.
+        """
+        return self._gluon.forward(minibatch, network, observations)
+
+    def loss(self, data: LossData) -> dict[str, Tensor]:
+        """Return the (B,) terms of the run's `loss_function`, by default `ppo_loss`, and `log` them.
+
+        Args:
+            data: From `forward`, or a `data | {...}` of that.
+        """
+        terms = self._gluon.loss(references.resolve(self.config.loss_function or ppo_loss), data)
+        self.log(terms)
+        return terms
+
+    def log(self, terms: Mapping[str, Any]) -> None:
+        """Log each array's mean, or each number. Its column has the mean over this iteration's calls and workers."""
+        for name, term in terms.items():
+            if name not in self._logged:
+                check_metric_name(name, self.config, "A metric")
+            self._logged.setdefault(name, []).append(float(to_numpy(term).mean()))
+
+    def gradients(self) -> dict[str, np.ndarray]:
+        """Take the gradients that calls of `backward` have added up, of the network and of each block.
+
+        They are NumPy arrays by name, neither clipped nor decayed, and 0 where none arrived. The workers' gradients
+        are averaged, each by its rows of the minibatches. A term that mixes samples sees only its worker's rows.
+        """
+        with self._assert_same_call("gradients"):
+            summed = {}
+            for gradients in self._gluon.take_gradients().values():
+                for name, gradient in gradients.items():
+                    summed[name] = self._ranks.sum(gradient).astype(np.float32)
+            return summed
+
+    def apply_gradients(
+        self, gradients: Mapping[str, Any] | None = None, *, learning_rate: float | None = None
+    ) -> None:
+        """Take the gradients, and clip and step. The network and each block do so alone, unless their gradient is 0.
+
+        Args:
+            gradients: Use these instead: arrays by name, for all weights of the network, of any blocks, or of both.
+            learning_rate: By default the run's, as it stands now.
+        """
+        rate = _read_options(learning_rate=learning_rate).get("learning_rate", self._scheduled["learning_rate"])
+        by_block = None
+        if gradients is not None:
+            by_block = self._gluon.read_gradients(gradients)
+        with self._assert_same_call("apply_gradients", rate, list(by_block or ())):
+            self._gluon.apply(by_block or self._gluon.take_gradients(), partial(self._step, rate))
+
+    def _step(self, learning_rate: float, block: str, optimizer: "ShardedOptimizer") -> None:
+        """Step on the gradients that the ranks have put into an optimiser. The network's `block` has no name."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            metrics = self._sum_over_ranks({}, optimizer)
+        if not math.isfinite(metrics["grad_norm"]):
+            raise Diverged(f"The gradient of {block or 'the network'} is NaN or infinite. Try a lower learning_rate.")
+        optimizer.step(learning_rate, metrics["grad_norm"])
+        if not block:
+            self._histories.setdefault("apply_gradients", []).append(metrics)
+            self._gradient_steps += 1
+
+    def normalize(self, observations: Any) -> Any:
+        """Return raw observations as a minibatch holds them: NDArrays, whose leading axes have become one of rows."""
+        return self._gluon.normalize(observations)
+
+    # For either kind of update
+
+    def predict(
+        self,
+        observations: Any,
+        states: Any = None,
+        global_state: Any = None,
+        *,
+        actions: Any = None,
+        action_masks: Any = None,
+    ) -> Prediction:
         """Give all of the network's outputs, with the present weights. Values are in the learner's units.
 
         Args:
             observations: Raw, as a batch or a rollout holds them, with any leading axes.
             states: (..., S), with memory. None is a blank memory.
             global_state: (..., G). Without it, a central critic gives no `values`.
+            actions: (..., K), as a batch holds them. The result then has their `log_probs`.
+            action_masks: (..., logits), for those `log_probs`.
         """
-        return self._agent.predict(observations, states, global_state)
+        return self._predict(1.0, observations, states, global_state, actions=actions, action_masks=action_masks)
+
+    def _predict(
+        self,
+        value_scale: float,
+        observations: Any,
+        states: Any = None,
+        global_state: Any = None,
+        *,
+        actions: Any = None,
+        action_masks: Any = None,
+    ) -> Prediction:
+        with self._gluon.taken_back():
+            prediction = self._agent.predict(observations, states, global_state, value_scale=value_scale)
+            if actions is None:
+                return prediction
+            log_probs = self._log_probs.of_actions(
+                prediction.outputs, actions, action_masks, self._scheduled["epsilon"]
+            )
+        return prediction | {"log_probs": log_probs}
 
     def weights(self) -> dict[str, np.ndarray]:
         """Return copies of all weights, by names such as `network.trunk.0.weight`."""
-        return self._agent.model.state()
+        with self._gluon.taken_back():
+            return self._agent.model.state()
 
     def set_weights(self, weights: Mapping[str, Any], reset_optimizer: bool | Mapping[str, Any] = False) -> None:
         """Replace some weights, or all.
@@ -299,13 +498,13 @@ class Learner:
                 masks[name] = np.broadcast_to(np.asarray(mask, bool), current[name].shape)
             except ValueError:
                 raise InputError("Each mask of reset_optimizer must broadcast to the shape of its weight.") from None
-        with self._assert_same_call("set_weights", given, masks):
+        with self._assert_same_call("set_weights", given, masks), self._gluon.taken_back():
             self._agent.model.restore(current | given)
-            self._clear_optimizers({name: mask for name, mask in masks.items() if mask.any()})
+            self.optimizers.clear_entries({name: mask for name, mask in masks.items() if mask.any()})
 
     def average(self, values: Any) -> Any:
         """Return the mean of `values` along its first axis, over the rows of all workers. A number is one row."""
-        rows = np.atleast_1d(np.asarray(values, np.float64))
+        rows = np.atleast_1d(to_numpy(values).astype(np.float64))
         with self._assert_same_call("average", rows.shape[1:]):
             return self._ranks.sum(rows.sum(axis=0)) / self._ranks.sum(len(rows))
 
@@ -313,7 +512,7 @@ class Learner:
         """Return the batch again, with the `old_values`, advantages and targets that the present weights give."""
         if self._remake_batch is None:
             raise InputError("refresh_targets can be called only during an update.")
-        with self._assert_same_call("refresh_targets"):
+        with self._assert_same_call("refresh_targets"), self._gluon.taken_back():
             return self._remake_batch()
 
     def set_env_attr(self, name: str, value: Any) -> None:
@@ -322,7 +521,7 @@ class Learner:
         with self._assert_same_call("set_env_attr", name, value), self._ranks.sync_errors():
             self._envs.set_attribute(name, value)
 
-    # PPO calls the next five. They are not for an update function.
+    # PPO calls the next three. They are not for an update function.
 
     def begin_iteration(self, step: int, shuffling_rng: np.random.Generator) -> None:
         """Read the schedules at `step`, and derive the iteration's random numbers from it."""
@@ -331,20 +530,25 @@ class Learner:
         self._scheduled = scheduled_values(self.config, step)
         self._shuffling_rng = shuffling_rng
         self._histories: dict[Any, list[Metrics]] = {}
+        self._logged: dict[str, list[float]] = {}
+        self._gluon.begin_iteration()
         self._gradient_steps = 0
         self._mxnet_seedings = 0
         if self._agent.may_draw_random_numbers:
             self._seed_mxnet()
 
     @contextmanager
-    def updating(self, remake_batch: Callable[[], Batch]) -> Iterator[None]:
+    def updating(self, remake_batch: Callable[[], Batch], successors: "Successors") -> Iterator[None]:
         """Surround an update, in which `refresh_targets` calls `remake_batch`. One rank's error is raised on all."""
         self._remake_batch = remake_batch
+        self._successors = successors
         try:
             with self._ranks.sync_errors():
                 yield
-        finally:
-            self._remake_batch = None  # It holds the rollout's frames.
+                self._gluon.check_update()
+        finally:  # Both hold the rollout's frames.
+            self._remake_batch = None
+            self._successors = None
 
     def end_iteration(self, update_metrics: Metrics, diagnostics: Mapping[str, Any]) -> dict[str, Any]:
         """Set and return `metrics`. Where losses share a term's name, it is that of the loss that was fitted first."""
@@ -352,46 +556,23 @@ class Learner:
         for history in self._histories.values():
             for name, mean in _means(history).items():
                 metrics.setdefault(name, mean)
-        metrics.update(self._ranks.mean_by_name(update_metrics))
+        logged = {name: sum(means) / len(means) for name, means in self._logged.items()}
+        metrics.update(self._ranks.mean_by_name(logged | update_metrics))
         metrics["gradient_steps"] = self._gradient_steps
         for name, value in diagnostics.items():
             metrics.setdefault(name, value)
         self.metrics = metrics
         return metrics
 
-    def optimizer_states(self) -> dict[str, Any]:
-        """Return this rank's part of each optimiser's state."""
-        states = {key: optimizer.state() for key, optimizer in self.optimizers.items()}
-        if self._ranks.is_leader:
-            states.update(self._waiting_states)
-        return states
-
-    def restore_optimizers(self, states: dict[str, Any]) -> None:
-        self._waiting_states = dict(states)
-        self.optimizers[MAIN_OPTIMIZER].restore(self._waiting_states.pop(MAIN_OPTIMIZER))
-
     def _optimizer_for(self, optimizer: Any, names: list[str] | None) -> "ShardedOptimizer":
         """Return the optimiser that calls of `fit` with this `optimizer` and these weights share."""
-        from ppo_mx.runtime.optimizers import ShardedOptimizer  # It imports MXNet.
-
         words = sorted(names or ())
         if optimizer:
             words.insert(0, references.display_name(optimizer))
         key = " ".join(words)  # Checkpoints hold these keys.
         if key not in self.optimizers:
-            config = self.config
-            if optimizer:
-                config = config.replace(optimizer=optimizer)
-            self.optimizers[key] = ShardedOptimizer(self._agent.model, config, self._ranks, names)
-            if key in self._waiting_states:
-                self.optimizers[key].restore(self._waiting_states.pop(key))
+            self.optimizers.add(key, self._agent.model, optimizer, names)
         return self.optimizers[key]
-
-    def _clear_optimizers(self, masks: Arrays) -> None:
-        for optimizer in self.optimizers.values():
-            optimizer.clear(masks)
-        for key, state in self._waiting_states.items():  # They are cleared when they are restored.
-            self._waiting_states[key] = state | {"cleared": [*state.get("cleared", []), masks]}
 
     def _weight_names(self, wanted: str | Iterable[str] | None) -> list[str] | None:
         """Return the trained weights that these names of weights or layers cover."""

@@ -31,21 +31,14 @@ def ppo_loss(F: Any, data: LossData, config: Config) -> dict[str, Tensor]:
     policy_loss = clipped_surrogate_loss(F, log_ratios, data.advantages, data.clip_range)
     loss = policy_loss - data.entropy_weight * data.entropy
 
-    head = value_head(config)
-    if config.baseline == "fitted":  # The network's value is unused, and the baseline's error is only reported.
-        value_loss = head.error(F, data | {"values": data.old_values})
-    elif config.value_clip_range is None:
-        value_loss = head.error(F, data)
-    else:
-        clipped_values = clip_values(F, data.values, data.old_values, data.value_clip_range)
-        value_loss = head.clipped_error(F, data, clipped_values)
+    value_losses = value_loss(F, data, config)
     if config.baseline == "critic":
-        loss = loss + data.value_weight * value_loss
+        loss = loss + data.value_weight * value_losses
 
     return {
         "loss": loss,
         "policy_loss": policy_loss,
-        "value_loss": value_loss,
+        "value_loss": value_losses,
         "entropy": data.entropy,
         "approx_kl": approximate_kl(F, log_ratios),
         "clip_fraction": F.abs(F.expm1(log_ratios)) > data.clip_range,
@@ -53,7 +46,13 @@ def ppo_loss(F: Any, data: LossData, config: Config) -> dict[str, Tensor]:
 
 
 def log_ratio(F: Any, log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
-    """Return the log of PPO's ratio. It is capped, since an infinite ratio makes even a clipped gradient NaN."""
+    """Return the log of PPO's ratio. It is capped, since an infinite ratio makes even a clipped gradient NaN.
+
+    Args:
+        F: MXNet's `nd` or `sym`.
+        log_probs: (B,), of the policy that is trained.
+        old_log_probs: (B,), of the policy that it is compared with.
+    """
     return F.minimum(F.elemwise_sub(log_probs, old_log_probs), MAX_LOG_RATIO)
 
 
@@ -67,14 +66,42 @@ def clipped_surrogate_loss(F: Any, log_ratios: Tensor, advantages: Tensor, clip_
     favours. There it is `advantages + clip_range * abs(advantages)`. So this is the same, in half as many operators:
 
         loss = max(ratio * -advantages, -advantages - clip_range * abs(advantages))
+
+    Args:
+        F: MXNet's `nd` or `sym`.
+        log_ratios: (B,), as `log_ratio` gives them.
+        advantages: (B,).
+        clip_range: (B,), or a number.
     """
     costs = -advantages
     return F.maximum(F.elemwise_mul(F.exp(log_ratios), costs), costs - clip_range * F.abs(costs))
 
 
 def approximate_kl(F: Any, log_ratios: Tensor) -> Tensor:
-    """Return r - 1 - log r. It is never negative, and its mean over the old policy's samples is KL(old, new)."""
+    """Return r - 1 - log r. It is never negative, and its mean over the old policy's samples is KL(old, new).
+
+    Args:
+        F: MXNet's `nd` or `sym`.
+        log_ratios: (B,): log r, as `log_ratio` gives it.
+    """
     return F.expm1(log_ratios) - log_ratios
+
+
+def value_loss(F: Any, data: LossData, config: Config) -> Tensor:
+    """Return the (B,) loss of the value against `data.value_targets`, before `value_weight`.
+
+    Args:
+        F: MXNet's `nd` or `sym`.
+        data: As a loss gets it.
+        config: It chooses the squared error, Huber's or that of `value_bins`, and any `value_clip_range`.
+    """
+    head = value_head(config)
+    if config.baseline == "fitted":  # The network's value is unused, and the baseline's error is only reported.
+        return head.error(F, data | {"values": data.old_values})
+    if config.value_clip_range is None:
+        return head.error(F, data)
+    clipped_values = clip_values(F, data.values, data.old_values, data.value_clip_range)
+    return head.clipped_error(F, data, clipped_values)
 
 
 def value_error(F: Any, values: Tensor, targets: Tensor, huber_delta: float | None = None) -> Tensor:

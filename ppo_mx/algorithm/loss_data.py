@@ -1,5 +1,6 @@
 """Between a loss function and the runtime: what the function is given, and when it is compiled."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -12,8 +13,10 @@ from ppo_mx.algorithm.checks import check_gradients, check_terms
 from ppo_mx.algorithm.loss import approximate_kl, log_ratio, ppo_loss
 from ppo_mx.algorithm.metrics import check_metric_name
 from ppo_mx.algorithm.minibatches import sequence_length
-from ppo_mx.algorithm.samples import COMPUTED
+from ppo_mx.algorithm.samples import COMPUTED, check_rows
 from ppo_mx.arrays import (
+    CLOCK,
+    ENV_INDICES,
     GLOBAL_STATE,
     MASKS,
     OBSERVATIONS,
@@ -30,14 +33,14 @@ from ppo_mx.arrays import (
     whole_name,
     zero_scalars,
 )
-from ppo_mx.config import references
+from ppo_mx.config import Config, references
 from ppo_mx.config.schedules import highest
 from ppo_mx.errors import InputError
 from ppo_mx.runtime import Forward, Gradient, Runtime, open_runtime
 from ppo_mx.runtime.engine import mx
 from ppo_mx.runtime.graph import draws_random_numbers
 from ppo_mx.runtime.memory import SEQUENCE_PLACES, SEQUENCE_ROWS
-from ppo_mx.runtime.model import Function, Model
+from ppo_mx.runtime.model import Function, Model, without_prints_and_breakpoints
 from ppo_mx.runtime.optimizers import ShardedOptimizer
 
 KEPT_GRADIENTS = 4  # Each holds an executor's memory.
@@ -46,7 +49,7 @@ KL_ROW_STRIDE = 1_000_003  # A prime, so the rows spread over all times and envs
 HIDDEN = (SEQUENCE_STARTS, SEQUENCE_POSITIONS, SEQUENCE_ROWS, SEQUENCE_PLACES)
 INPUTS = (OBSERVATIONS, MASKS, STATES, GLOBAL_STATE)
 COLLECTED = ("actions", "old_outputs", "old_values", "old_log_probs", "rewards", "advantages", "value_targets")
-OUR_FIELDS = INPUTS + COLLECTED + COMPUTED + HIDDEN
+OUR_FIELDS = INPUTS + COLLECTED + COMPUTED + HIDDEN + (ENV_INDICES, CLOCK)
 
 
 class LossCompiler:
@@ -100,12 +103,25 @@ class LossCompiler:
         config = self._agent.config
         loss = BoundLoss(self._agent, function, has_epsilon=highest(config.epsilon) > 0)
         is_random = check_terms(self._agent.model, loss, arrays, rows)
-        if not config.eager and loss.trace(arrays) != loss.trace(arrays):
+        if config.eager:
+            _check_trace_if_possible(loss, arrays)
+        elif loss.trace(arrays) != loss.trace(arrays):
             raise InputError(
                 "The loss computes something else at each call, as with np.random, and the fast path calls it only "
                 "once for many minibatches. Draw with F.random, or put the numbers into the samples."
             )
         check_gradients(self._agent.model, loss, arrays, rows, config.eager, is_random)
+
+
+def _check_trace_if_possible(loss: "BoundLoss", arrays: Arrays) -> None:
+    """Make the refusals that need a trace. An eager loss may have none, since it may read shapes and numbers."""
+    try:
+        with without_prints_and_breakpoints():
+            loss.trace(arrays)
+    except InputError:
+        raise
+    except Exception:
+        return
 
 
 class BoundLoss:
@@ -117,85 +133,117 @@ class BoundLoss:
         self.has_epsilon = has_epsilon
 
     def __call__(self, F: Any, forward: Forward, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        gains = self._agent.input_gains
+        agent = self._agent
         samples = {name: tensor for name, tensor in batch.items() if name not in HIDDEN}
         for name, tensor in batch.items():  # A loss sees observations as the block gets them.
-            input_name = OBSERVATIONS + name.removeprefix(whole_name(name))
-            if is_observation(name) and input_name in gains:
-                samples[name] = partial(tensor.__mul__, gains[input_name])
+            if input_gain(agent, name) != 1:
+                samples[name] = partial(tensor.__mul__, input_gain(agent, name))
 
         def network(observations: Tensor) -> LossData:
-            parts = self._observation_parts(observations)
-            inputs = parts | {name: parts[name] / gain for name, gain in gains.items()}
-            return self._data(F, forward({**batch, **inputs}), samples | parts)
+            parts = observation_parts(agent, observations)
+            refuse_raw_observations(agent, observations, batch)
+            inputs = parts | {name: parts[name] / gain for name, gain in agent.input_gains.items()}
+            return loss_data(F, agent, forward({**batch, **inputs}), samples | parts, self.has_epsilon)
 
-        return self._terms(F, self._data(F, forward(batch), samples), network)
+        data = loss_data(F, agent, forward(batch), samples, self.has_epsilon)
+        return call_loss(F, self._function, agent.config, data, network)
 
-    def trace(self, names: Iterable[str]) -> str:
+    def trace(self, sample_names: Iterable[str]) -> str:
         """Return the function's own operators and numbers as text, which changes with any Python value it reads."""
-        names = [*names, *COMPUTED, *self._agent.model.output_names]
+        variables = {name: mx.sym.var(name) for name in sample_names}
+        names = [*variables, *COMPUTED, *self._agent.model.output_names]
         passed: list[Tensor] = []
 
         def network(observations: Tensor) -> LossData:
-            passed.extend(self._observation_parts(observations).values())
+            passed.extend(observation_parts(self._agent, observations).values())
+            refuse_raw_observations(self._agent, observations, variables)
             return LossData({name: partial(mx.sym.var, f"{len(passed)}:{name}") for name in names})
 
         data = LossData({name: mx.sym.var(name) for name in names})
         with mx.name.NameManager():  # It numbers the operators from 0.
-            terms = self._terms(mx.sym, data, network)
+            terms = call_loss(mx.sym, self._function, self._agent.config, data, network)
         return f"{list(terms)} {mx.sym.Group([*terms.values(), *passed]).tojson()}"
 
-    def _observation_parts(self, observations: Any) -> dict[str, Tensor]:
-        """Check what a loss has passed to `network`, and return it as flat inputs."""
-        parts = ungrouped({OBSERVATIONS: observations})
-        are_tensors = all(is_tensor(part) for part in parts.values())
-        if parts.keys() != self._agent.spaces.observations.shapes.keys() or not are_tensors:
-            raise InputError("network takes tensors like data.observations, or a dict with each of its parts.")
-        return parts
 
-    def _data(self, F: Any, results: Mapping[str, Tensor], samples: dict[str, Tensor]) -> LossData:
-        """Join the samples and the network's results. What needs actions or old outputs is computed only if read."""
-        extras = {name: result for name, result in results.items() if name not in ("outputs", "values", STATES)}
-        for name in extras:
-            if name in samples or name in OUR_FIELDS:
-                raise InputError(f"The network's extra output {name!r} has the name of another of the loss's arrays.")
-        distribution = self._agent.distribution
-        fields = Fields(samples)
-        masks = fields.get(MASKS)
-        outputs = distribution.masked(F, results["outputs"], masks)
+def input_gain(agent: Agent, name: str) -> float:
+    """Return the factor from a normalised field of the samples to what the block gets. It is 1 but for some images."""
+    if not is_observation(name):
+        return 1
+    return agent.input_gains.get(OBSERVATIONS + name.removeprefix(whole_name(name)), 1)
 
-        def kl() -> Tensor:
-            return distribution.kl(F, distribution.masked(F, fields["old_outputs"], masks), outputs)
 
-        computed = {
-            "outputs": outputs,
-            "values": results["values"],
-            "log_probs": partial(_log_probs, F, self._agent, outputs, fields, self.has_epsilon),
-            "entropy": partial(distribution.entropy, F, outputs),
-            "kl": partial(kl),
-        }
-        return LossData(samples | computed | extras)
+def observation_parts(agent: Agent, observations: Any) -> dict[str, Tensor]:
+    """Check the observations that a user has passed to the network, and return them as flat inputs."""
+    parts = ungrouped({OBSERVATIONS: observations})
+    are_tensors = all(is_tensor(part) for part in parts.values())
+    if parts.keys() != agent.spaces.observations.shapes.keys() or not are_tensors:
+        raise InputError("network takes tensors like data.observations, or a dict with each of its parts.")
+    return parts
 
-    def _terms(self, F: Any, data: LossData, network: Callable[[Tensor], LossData]) -> dict[str, Tensor]:
-        """Call the function, and return its checked terms with "loss" first."""
-        config = self._agent.config
-        offered = {"config": config, "network": network}
-        if references.parameter_names(self._function)[2:3] == ["network"]:
-            terms = references.call_by_name(self._function, offered, F, data)
+
+def refuse_raw_observations(agent: Agent, observations: Any, samples: Mapping[str, Any]) -> None:
+    """Refuse an input of the network that comes only from fields of the samples which were never normalised."""
+    for name, part in ungrouped({OBSERVATIONS: observations}).items():
+        if name not in agent.normalizers:
+            continue
+        if isinstance(part, mx.sym.Symbol):
+            sources = part.list_arguments()
         else:
-            terms = references.call_by_name(self._function, offered, F, data, config)
-        if not isinstance(terms, Mapping) or "loss" not in terms:
-            raise InputError('A loss function must return a dict of terms, one of them named "loss".')
-        for name, term in terms.items():
-            check_metric_name(name, config, "A term of the loss")
-            if not is_tensor(term):
-                raise InputError(f"The loss's term {name!r} must be an array of shape (B,), not {repr(term)[:80]}.")
+            sources = [field for field, tensor in samples.items() if tensor is part]
+        if sources and all(source in samples and not is_observation(source) for source in sources):
+            raise InputError(
+                f"The network was given {sources[0]}, which is not normalised as observations are. "
+                "Give that field a name which ends in _observations."
+            )
 
-        terms = {"loss": terms["loss"], **terms}
-        has_ratio = "actions" in data and "old_log_probs" in data
-        if config.target_kl is not None and has_ratio and "approx_kl" not in terms:
-            terms["approx_kl"] = approximate_kl(F, log_ratio(F, data.log_probs, data.old_log_probs))
-        return terms
+
+def loss_data(
+    F: Any, agent: Agent, results: Mapping[str, Tensor], samples: dict[str, Tensor], has_epsilon: bool
+) -> LossData:
+    """Join the samples and the network's results. What needs actions or old outputs is computed only if read."""
+    extras = {name: result for name, result in results.items() if name not in ("outputs", "values", STATES)}
+    for name in extras:
+        if name in samples or name in OUR_FIELDS:
+            raise InputError(f"The network's extra output {name!r} has the name of another of the loss's arrays.")
+    distribution = agent.distribution
+    fields = Fields(samples)
+    masks = fields.get(MASKS)
+    outputs = distribution.masked(F, results["outputs"], masks)
+
+    def kl() -> Tensor:
+        return distribution.kl(F, distribution.masked(F, fields["old_outputs"], masks), outputs)
+
+    computed = {
+        "outputs": outputs,
+        "values": results["values"],
+        "log_probs": partial(_log_probs, F, agent, outputs, fields, has_epsilon),
+        "entropy": partial(distribution.entropy, F, outputs),
+        "kl": partial(kl),
+    }
+    return LossData(samples | computed | extras)
+
+
+def call_loss(
+    F: Any, function: Callable[..., Any], config: Config, data: LossData, network: Callable[[Tensor], LossData]
+) -> dict[str, Tensor]:
+    """Call a loss function, and return its checked terms with "loss" first."""
+    offered = {"config": config, "network": network}
+    if references.parameter_names(function)[2:3] == ["network"]:
+        terms = references.call_by_name(function, offered, F, data)
+    else:
+        terms = references.call_by_name(function, offered, F, data, config)
+    if not isinstance(terms, Mapping) or "loss" not in terms:
+        raise InputError('A loss function must return a dict of terms, one of them named "loss".')
+    for name, term in terms.items():
+        check_metric_name(name, config, "A term of the loss")
+        if not is_tensor(term):
+            raise InputError(f"The loss's term {name!r} must be an array of shape (B,), not {repr(term)[:80]}.")
+
+    terms = {"loss": terms["loss"], **terms}
+    has_ratio = "actions" in data and "old_log_probs" in data
+    if config.target_kl is not None and has_ratio and "approx_kl" not in terms:
+        terms["approx_kl"] = approximate_kl(F, log_ratio(F, data.log_probs, data.old_log_probs))
+    return terms
 
 
 class OldLogProbs:
@@ -217,6 +265,21 @@ class OldLogProbs:
         if key not in self._runtimes:
             self._runtimes[key] = _open_formula(compute, inputs, self._agent.config.eager)
         return self._runtimes[key].outputs(inputs, ["log_probs"])["log_probs"]
+
+    def of_actions(self, outputs: np.ndarray, actions: Any, masks: Any, epsilon: float) -> np.ndarray:
+        """Return the log-probabilities of a user's actions, given unmasked outputs with any leading axes."""
+        agent = self._agent
+        leading = outputs.shape[:-1]
+        count = math.prod(leading)
+        arrays = {"old_outputs": outputs.reshape(count, -1).copy(), "actions": np.reshape(actions, (count, -1))}
+        if agent.config.action_masks:
+            if masks is None:
+                raise InputError("With action_masks, predict needs the action_masks to give log_probs.")
+            arrays[MASKS] = np.reshape(masks, (count, -1)).astype(bool)
+        check_rows(agent, arrays, count)
+        if MASKS in arrays:
+            agent.distribution.apply_masks(arrays["old_outputs"], arrays[MASKS])
+        return self(arrays, epsilon).reshape(leading)
 
 
 class PolicyKl:

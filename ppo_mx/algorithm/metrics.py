@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppo_mx.algorithm.normalization import moments
-from ppo_mx.arrays import is_numeric
+from ppo_mx.arrays import is_numeric, to_numpy
 from ppo_mx.config import Config
 from ppo_mx.config.setting_types import COLUMN_NAME
 from ppo_mx.errors import InputError, say
@@ -146,7 +146,7 @@ def checked_metrics(returned: Any, config: Config, owner: str) -> dict[str, floa
         raise InputError(rule)
     metrics = {}
     for name, value in returned.items():
-        number = np.asarray(value)
+        number = to_numpy(value)
         if number.size != 1 or not is_numeric(number):
             raise InputError(rule)
         if name not in FIT_METRICS:

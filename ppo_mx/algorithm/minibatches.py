@@ -94,6 +94,19 @@ def sequence_fields(times: np.ndarray, length: int, step: int) -> Arrays:
     return {SEQUENCE_STARTS: times == 0, SEQUENCE_POSITIONS: sequence * length + time % length}
 
 
+def consecutive_steps(env_indices: np.ndarray, clock: np.ndarray, length: int) -> np.ndarray:
+    """Return (S, length) rows, each of one env's consecutive steps. A remainder overlaps the sequence before it."""
+    order = np.lexsort((clock, env_indices))
+    breaks = (np.diff(env_indices[order]) != 0) | (np.diff(clock[order]) != 1)
+    sequences = []
+    for rows in np.split(order, np.flatnonzero(breaks) + 1):
+        last_start = len(rows) - length
+        if last_start >= 0:
+            for start in [*range(0, last_start, length), last_start]:
+                sequences.append(rows[start : start + length])
+    return np.array(sequences, int).reshape(-1, length)
+
+
 def find_sequences(positions: np.ndarray, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the (S, length) rows of each sequence, and a mask of the rows that take their state from `states`."""
     order = np.argsort(positions, kind="stable")

@@ -18,11 +18,21 @@ from ppo_mx.algorithm.auxiliary import AuxiliaryPhase
 from ppo_mx.algorithm.collector import Collector
 from ppo_mx.algorithm.hooks import Hooks
 from ppo_mx.algorithm.learner import Learner, ppo_update
-from ppo_mx.algorithm.loss_data import OldLogProbs, PolicyKl
+from ppo_mx.algorithm.loss_data import PolicyKl
 from ppo_mx.algorithm.metrics import EpisodeLog, value_metrics
-from ppo_mx.algorithm.minibatches import sequence_fields, sequence_length
+from ppo_mx.algorithm.minibatches import sequence_fields, sequence_length, standardize
 from ppo_mx.algorithm.normalization import running_returns
-from ppo_mx.algorithm.rollout import Rollout, flat, flat_inputs, gae_targets, to_batch, with_fields, with_values
+from ppo_mx.algorithm.rollout import (
+    Rollout,
+    flat,
+    flat_inputs,
+    gae_targets,
+    place_fields,
+    successors_of,
+    to_batch,
+    with_fields,
+    with_values,
+)
 from ppo_mx.arrays import Batch
 from ppo_mx.config.schedules import value_at
 from ppo_mx.envs.interface import Envs
@@ -53,7 +63,7 @@ class PPO:
         self.episode_log = EpisodeLog(self.config.info_keys)
         self._hooks = Hooks(agent, self.learner, ranks)
         self._auxiliary = AuxiliaryPhase()
-        self._old_log_probs = OldLogProbs(agent)
+        self._first_env = envs.indices.start * envs.spaces.rows_per_env
         self._policy_kl = PolicyKl(agent, runtime)
 
     @property
@@ -107,7 +117,7 @@ class PPO:
         self._auxiliary.store(self.learner, batch)
 
         remake_batch = partial(self.make_batch, rollout, refresh=True)
-        with self.learner.updating(remake_batch):
+        with self.learner.updating(remake_batch, partial(successors_of, rollout, self._first_env)):
             if self.config.update_function is None:
                 update_metrics = ppo_update(self.learner, batch)
             else:
@@ -143,25 +153,31 @@ class PPO:
             targets = gae_targets(rollout, self.config)
         else:
             targets = self._hooks.run_advantage_function(rollout, refresh)
-        rollout = with_fields(rollout, targets)
+        rollout = with_fields(rollout, targets | place_fields(rollout, self._first_env))
 
         if self.agent.has_memory:
             rollout = with_fields(rollout, sequence_fields(rollout.times, sequence_length(self.config), self.step))
         batch = to_batch(rollout)
         # Acting stores the network's outputs and no log-probabilities. These are computed from `batch.old_outputs`.
-        batch.old_log_probs = self._old_log_probs(batch, self.learner.scheduled["epsilon"])
+        batch.old_log_probs = self.learner._log_probs(batch, self.learner.scheduled["epsilon"])
+        if self.config.standardize_advantages == "rollout":
+            batch.advantages = standardize(batch.advantages, self.ranks)
         return batch
 
     def state(self) -> dict[str, Any]:
         """Return this rank's part of a checkpoint. The agent saves its own weights and statistics."""
-        return {
+        state = {
             "tally": self.episode_log.state(),
-            "optimizers": self.learner.optimizer_states(),
+            "optimizers": self.learner.optimizers.state(),
             "last_metrics": dict(self.learner.metrics),
             "user_states": [trees.copied(self.learner.state, "state")],
             "auxiliary": self._auxiliary.rollouts,
             "envs": self.collector.state(),
         }
+        blocks = self.learner._gluon.state()
+        if blocks and self.ranks.is_leader:  # All ranks hold the same.
+            state["blocks"] = blocks
+        return state
 
     @staticmethod
     def merge_states(parts: list[dict[str, Any]]) -> dict[str, Any]:
@@ -186,7 +202,8 @@ class PPO:
         if count not in (1, self.ranks.count):
             raise InputError(f"Each of {count} workers has a learner.state of its own. Resume with --workers {count}.")
         self.episode_log.restore(state["tally"])
-        self.learner.restore_optimizers(state["optimizers"])
+        self.learner.optimizers.restore(state["optimizers"])
+        self.learner._gluon.restore(state.get("blocks", {}))
         self.learner.state = state["user_states"][self.ranks.index % count]
         self.learner.metrics = state["last_metrics"]
         self._auxiliary.restore(state["auxiliary"], self.ranks.index, self.ranks.count)

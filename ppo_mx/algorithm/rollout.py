@@ -11,7 +11,10 @@ from typing import Any
 import numpy as np
 
 from ppo_mx.arrays import (
+    CLOCK,
+    ENV_INDICES,
     MASKS,
+    OBSERVATIONS,
     Arrays,
     Batch,
     Fields,
@@ -268,6 +271,18 @@ def with_fields(rollout: Rollout, fields: Arrays) -> Rollout:
     return changed
 
 
+def place_fields(rollout: Rollout, first_env: int) -> Arrays:
+    """Return the fields that say where in the run each step lies. `first_env` is the index of this rank's first row."""
+    valid = rollout.valid
+    return {
+        ENV_INDICES: np.broadcast_to(first_env + np.arange(valid.shape[1]), valid.shape),
+        CLOCK: rollout._step + np.cumsum(valid, axis=0) - 1,
+        "times": rollout.times,
+        "terminated": rollout.terminated,
+        "ended": rollout.ended,
+    }
+
+
 def to_batch(rollout: Rollout) -> Batch:
     """Return the rollout's valid steps as a batch, with one row for each."""
     tables = {"actions": rollout.actions, "old_outputs": rollout.outputs, "old_values": rollout.values}
@@ -337,6 +352,23 @@ def _following(name: str, table: np.ndarray, successors: Mapping[Place, Arrays])
     for place, successor in successors.items():
         following[place] = successor[name]
     return following
+
+
+def successors_of(rollout: Rollout, first_env: int, name: str, samples: Arrays, rows: np.ndarray) -> np.ndarray:
+    """Return the observations, or their part of that name, that followed some rows of this rollout's batch."""
+    valid = rollout.valid
+    if CLOCK in samples and ENV_INDICES in samples:
+        envs = samples[ENV_INDICES][rows] - first_env
+        counts = samples[CLOCK][rows] - rollout._step
+        are_ours = np.isin(envs, range(valid.shape[1])).all()
+        if are_ours and ((counts >= 0) & (counts < valid.sum(axis=0)[envs])).all():
+            valid_times_first = np.argsort(~valid, axis=0, kind="stable")
+            rollout[f"next_{OBSERVATIONS}"]  # Reading them makes them.
+            return rollout._arrays[f"next_{name}"][valid_times_first[counts, envs], envs]
+    raise InputError(
+        "Only rows of this iteration's batch have next_observations. To keep them with other samples, let a "
+        "rollout_hook set `rollout.next_observations = rollout.next_observations`."
+    )
 
 
 def _info_table(key: str, objects: np.ndarray, valid: np.ndarray) -> np.ndarray:

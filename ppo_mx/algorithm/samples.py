@@ -1,12 +1,15 @@
-"""Checking and normalising the samples that `learner.fit` is given, which may be the user's own."""
+"""Checking and normalising the samples that `learner.fit` and `learner.minibatches` are given."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ppo_mx.algorithm.minibatches import find_sequences, sequence_length
+from ppo_mx import trees
+from ppo_mx.algorithm.minibatches import consecutive_steps, find_sequences, sequence_length
 from ppo_mx.arrays import (
+    CLOCK,
+    ENV_INDICES,
     GLOBAL_STATE,
     MASKS,
     OBSERVATIONS,
@@ -18,8 +21,11 @@ from ppo_mx.arrays import (
     is_numeric,
     is_observation,
     row_count,
+    take,
+    to_numpy,
 )
 from ppo_mx.errors import InputError, RunError
+from ppo_mx.parallel.ranks import Ranks
 
 if TYPE_CHECKING:  # It imports MXNet.
     from ppo_mx.algorithm.agent import Agent
@@ -29,28 +35,52 @@ COMPUTED = ("outputs", "values", "log_probs", "entropy", "kl")
 SINGLE_NUMBERS = ("advantages", "value_targets", "old_values", "old_log_probs", "rewards", SEQUENCE_STARTS)
 
 
-def prepare_samples(agent: "Agent", samples: Any) -> tuple[Arrays, np.ndarray]:
-    """Return the samples as checked and normalised arrays, and the (S, length) rows of their sequences."""
+def prepare_samples(agent: "Agent", samples: Any, length: int | None = None) -> tuple[Arrays, np.ndarray]:
+    """Return the samples as checked and normalised arrays, and the (S, length) rows of their sequences.
+
+    Given a `length`, each sequence is that many consecutive steps. Otherwise only memory needs sequences.
+    """
     arrays = _read_samples(agent, samples)
     count = row_count(arrays)
-    _check_samples(agent, arrays, count)
+    check_rows(agent, arrays, count)
+    _check_inputs_are_there(agent, arrays)
     if agent.config.central_critic:
         arrays |= agent.normalize({GLOBAL_STATE: arrays[GLOBAL_STATE]})
+    if agent.has_memory:
+        arrays.setdefault(STATES, np.zeros((count, *agent.model.input_shapes[STATES]), np.float32))
+    positions = arrays.pop(SEQUENCE_POSITIONS, np.arange(count))
+
+    if length:
+        if ENV_INDICES not in arrays or CLOCK not in arrays:
+            raise InputError(f"With a sequence_length, the samples need the batch's {ENV_INDICES} and {CLOCK} too.")
+        sequences = consecutive_steps(arrays[ENV_INDICES], arrays[CLOCK], length)
+        arrays = take(arrays, sequences.ravel())  # A row that lies in two sequences begins only one of them.
+        starts = arrays.get(SEQUENCE_STARTS, np.ones(sequences.size)).astype(bool)
+        starts[::length] = True
+        arrays[SEQUENCE_STARTS] = starts
+        return arrays, np.arange(sequences.size).reshape(-1, length)
     if not agent.has_memory:
         return arrays, np.arange(count)[:, None]
-
-    arrays.setdefault(STATES, np.zeros((count, *agent.model.input_shapes[STATES]), np.float32))
-    positions = arrays.pop(SEQUENCE_POSITIONS, np.arange(count))
     starts = arrays.get(SEQUENCE_STARTS, np.ones(count))
-    sequences, starts = find_sequences(positions, starts, sequence_length(agent.config))
-    arrays[SEQUENCE_STARTS] = starts
+    sequences, arrays[SEQUENCE_STARTS] = find_sequences(positions, starts, sequence_length(agent.config))
     return arrays, sequences
+
+
+def own_sequences(arrays: Arrays, sequences: np.ndarray, ranks: Ranks) -> np.ndarray:
+    """Return this rank's sequences. Samples that are the same on all ranks, as a hook's buffer is, are divided."""
+    if ranks.count == 1:
+        return sequences
+    but_observations = {name: array for name, array in arrays.items() if not is_observation(name)}
+    for compared in (but_observations, arrays):  # As a rule the first differ, which spares reading the frames.
+        if len(set(ranks.gather(trees.checksum("", compared)))) > 1:
+            return sequences
+    return sequences[ranks.index :: ranks.count]
 
 
 def _read_samples(agent: "Agent", samples: Any) -> Arrays:
     """Return the samples as flat arrays. The observations come first, and are normalised."""
     if not isinstance(samples, Mapping) or OBSERVATIONS not in samples:
-        raise InputError('learner.fit takes the batch, or a dict of arrays that has "observations".')
+        raise InputError('The samples must be the batch, or a dict of arrays that has "observations".')
     arrays = {}
     for name in dict.fromkeys([OBSERVATIONS, *samples]):
         if name in COMPUTED or not str(name).isidentifier():
@@ -64,13 +94,13 @@ def _read_samples(agent: "Agent", samples: Any) -> Arrays:
             for key, part in agent.normalize(parts).items():
                 arrays[name + key.removeprefix(OBSERVATIONS)] = part
         else:
-            arrays[name] = np.asarray(samples[name])
+            arrays[name] = to_numpy(samples[name])
     if "actions" in arrays and arrays["actions"].ndim == 1:
         arrays["actions"] = arrays["actions"][:, None]
     return arrays
 
 
-def _check_samples(agent: "Agent", arrays: Arrays, count: int) -> None:
+def check_rows(agent: "Agent", arrays: Arrays, count: int) -> None:
     """Refuse samples that a loss would misread."""
     row_shapes = dict.fromkeys(SINGLE_NUMBERS, ()) | agent.model.input_shapes
     row_shapes["actions"] = (agent.spaces.actions.width,)
@@ -92,6 +122,8 @@ def _check_samples(agent: "Agent", arrays: Arrays, count: int) -> None:
         if ((choices < 0) | (choices >= sizes) | (choices % 1 != 0)).any():
             raise InputError(f"The samples' actions must count each choice from 0, among {sizes} options.")
 
+
+def _check_inputs_are_there(agent: "Agent", arrays: Arrays) -> None:
     if "old_outputs" in arrays or "old_log_probs" in arrays:
         for name, is_needed in ((MASKS, agent.config.action_masks), (STATES, agent.has_memory)):
             if is_needed and name not in arrays:

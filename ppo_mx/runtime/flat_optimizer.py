@@ -6,7 +6,7 @@ MXNet's own operators for these are not vectorised, and calling one takes longer
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import cv2
 import numpy as np
@@ -14,12 +14,21 @@ import numpy as np
 from ppo_mx.arrays import Arrays
 from ppo_mx.config import Config
 from ppo_mx.runtime.engine import FlatArrays
-from ppo_mx.runtime.model import Model
 
 MOMENTS = {"adam": ("means", "variances"), "rmsprop": ("variances",), "sgd": ("momenta",)}
 CHUNK_SIZE = 32_768
 NEGLIGIBLE = 1e-30
 FLUSH_INTERVAL = 100
+
+
+class Weights(Protocol):
+    """What an optimiser trains: a `Model`, or the weights of another block."""
+
+    trained: FlatArrays
+    parameters: dict[str, Any]
+    """Gluon's Parameter for each weight, which has its multipliers."""
+    context: Any
+    version: int
 
 
 def decay_towards(moment: np.ndarray, decay: float, sample: np.ndarray) -> None:
@@ -63,7 +72,7 @@ class _Chunk(NamedTuple):
 class FlatOptimizer:
     """An optimiser for the named weights within one `shard` of the flat buffer. A shard may end inside a weight."""
 
-    def __init__(self, model: Model, gradients: FlatArrays, config: Config, names: list[str], shard: range) -> None:
+    def __init__(self, model: Weights, gradients: FlatArrays, config: Config, names: list[str], shard: range) -> None:
         self._config = config
         self._names = names
         self._shard = shard
@@ -71,7 +80,7 @@ class FlatOptimizer:
         self._moments = {kind: np.zeros(len(shard), np.float32) for kind in MOMENTS[str(config.optimizer)]}
         self._chunks = list(self._split_into_chunks(model))
 
-    def _split_into_chunks(self, model: Model) -> Iterator[_Chunk]:
+    def _split_into_chunks(self, model: Weights) -> Iterator[_Chunk]:
         shard = self._shard
         spans = self._gradients.spans
         multipliers = {name: (model.parameters[name].lr_mult, model.parameters[name].wd_mult) for name in self._names}

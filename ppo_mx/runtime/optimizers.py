@@ -14,14 +14,13 @@ import numpy as np
 from ppo_mx import trees
 from ppo_mx.arrays import Arrays
 from ppo_mx.config import Config, references
-from ppo_mx.errors import InputError, say
+from ppo_mx.errors import InputError
 from ppo_mx.parallel.ranks import ALONE, Ranks, split_evenly
 from ppo_mx.runtime.engine import FlatArrays, mx
-from ppo_mx.runtime.flat_optimizer import MOMENTS, FlatOptimizer
-from ppo_mx.runtime.model import Model
+from ppo_mx.runtime.flat_optimizer import MOMENTS, FlatOptimizer, Weights
 from ppo_mx.runtime.soap import Soap
 
-GLUON_DEFAULT_RATE = 0.01
+MAIN_OPTIMIZER = ""
 UNSAVED_ATTRIBUTES = ("lr", "rescale_grad", "param_dict", "_index_update_count", "_all_index_update_counts")
 """The attributes of a Gluon optimiser that we set ourselves."""
 NUMPY_MARK = "numpy:"
@@ -50,9 +49,9 @@ class ShardedOptimizer:
     """
 
     def __init__(
-        self, model: Model, config: Config, ranks: Ranks = ALONE, names: Collection[str] | None = None
+        self, model: Weights, config: Config, ranks: Ranks = ALONE, names: Collection[str] | None = None
     ) -> None:
-        self._model = model
+        self.weights = model
         self._ranks = ranks
         self._max_grad_norm = config.max_grad_norm
         self._count = 0
@@ -88,10 +87,10 @@ class ShardedOptimizer:
         if self._max_grad_norm and gradient_norm > self._max_grad_norm:
             gradient_scale = self._max_grad_norm / gradient_norm
         self._optimizer.apply(self._count, learning_rate, gradient_scale)
-        weights = self._model.trained.whole
+        weights = self.weights.trained.whole
         self._ranks.exchange_spans(weights.host, self._shards)
         weights.upload()
-        self._model.version += 1
+        self.weights.version += 1
 
     def clear(self, masks: Arrays) -> None:
         """Reset the state of the marked entries of these weights."""
@@ -107,6 +106,45 @@ class ShardedOptimizer:
         self._optimizer.restore(state)
         for masks in state.get("cleared", ()):
             self.clear(masks)
+
+
+class Optimizers(dict[str, ShardedOptimizer]):
+    """A run's optimisers by key. Each is built at its first use, and until then its saved state waits."""
+
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        self._config = config
+        self._ranks = ranks
+        self._waiting: dict[str, Any] = {}
+
+    def add(self, key: str, weights: Weights, rule: Any = None, names: Collection[str] | None = None) -> None:
+        """Build an optimiser. `rule` is a value of the `optimizer` setting, by default the run's."""
+        config = self._config
+        if rule:
+            config = config.replace(optimizer=rule)
+        if (config.optimizer == "soap") != (self._config.optimizer == "soap"):
+            config = config.replace(weight_decay=0)  # SOAP's is decoupled, and the others' is a term of the gradient.
+        self[key] = ShardedOptimizer(weights, config, self._ranks, names)
+        if key in self._waiting:
+            self[key].restore(self._waiting.pop(key))
+
+    def clear_entries(self, masks: Arrays) -> None:
+        """Reset every optimiser's state of the marked entries of these weights."""
+        for optimizer in self.values():
+            optimizer.clear(masks)
+        for key, state in self._waiting.items():  # They are cleared when they are restored.
+            self._waiting[key] = state | {"cleared": [*state.get("cleared", []), masks]}
+
+    def state(self) -> dict[str, Any]:
+        """Return this rank's part of each optimiser's state."""
+        states = {key: optimizer.state() for key, optimizer in self.items()}
+        if self._ranks.is_leader:
+            states.update(self._waiting)
+        return states
+
+    def restore(self, states: dict[str, Any]) -> None:
+        self._waiting = dict(states)
+        for key, optimizer in self.items():
+            optimizer.restore(self._waiting.pop(key))
 
 
 def merged(parts: list[Any]) -> Any:
@@ -137,10 +175,10 @@ def _align_to_weights(shards: list[range], weights: FlatArrays) -> list[range]:
 class GluonOptimizer:
     """An `mxnet.optimizer.Optimizer` from the user's factory, whose state is saved as plain data.
 
-    The run's learning_rate and clipping hold. So does its weight_decay, unless the optimiser has its own.
+    It gets the run's learning_rate and clipping, and its weight_decay unless the optimiser has its own.
     """
 
-    def __init__(self, model: Model, gradients: FlatArrays, config: Config, names: list[str]) -> None:
+    def __init__(self, model: Weights, gradients: FlatArrays, config: Config, names: list[str]) -> None:
         self._model = model
         self._gradients = gradients
         self._indices = {name: index for index, name in enumerate(gradients.shapes) if name in names}
@@ -226,15 +264,26 @@ def _build_gluon_optimizer(config: Config) -> Any:
         raise InputError(f"optimizer must build an mxnet.optimizer.Optimizer, not {type(optimizer).__name__}.")
     if optimizer.lr_scheduler is not None:
         raise InputError("The optimiser has an lr_scheduler. Give learning_rate a ppo_mx.Schedule in its place.")
-    expected_rates = [GLUON_DEFAULT_RATE, config.learning_rate]
-    arguments = inspect.signature(type(optimizer)).parameters
-    if "learning_rate" in arguments:
-        expected_rates.append(arguments["learning_rate"].default)
-    if optimizer.lr is not None and optimizer.lr not in expected_rates:
-        say(f"The run's learning_rate replaces the optimiser's own {optimizer.lr:g}.")
+    if _was_given_a_rate(optimizer) and optimizer.lr != config.learning_rate:
+        raise InputError(
+            f"The optimiser has its own learning_rate of {optimizer.lr:g}, but the run's is used. "
+            "Leave it out, and give it to the learning_rate setting or to learner.fit."
+        )
+    if optimizer.rescale_grad != 1:
+        raise InputError("The optimiser has a rescale_grad. Leave it out: it gets a minibatch's mean gradient already.")
     if not optimizer.wd:
         optimizer.wd = config.weight_decay
     return optimizer
+
+
+def _was_given_a_rate(optimizer: Any) -> bool:
+    """Return whether the rate is not a default. It may equal one, as in Adam(learning_rate=1e-3), but is not it."""
+    defaults = [None, mx.optimizer.Optimizer().lr]
+    for optimizer_class in type(optimizer).__mro__:
+        argument = inspect.signature(optimizer_class.__init__).parameters.get("learning_rate")  # type: ignore[misc]
+        if argument:
+            defaults.append(argument.default)
+    return all(optimizer.lr is not default for default in defaults)
 
 
 def _to_data(tree: Any) -> Any:

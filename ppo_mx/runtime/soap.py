@@ -13,8 +13,14 @@ import numpy as np
 from ppo_mx.arrays import Arrays
 from ppo_mx.config import Config
 from ppo_mx.runtime.engine import FlatArrays
-from ppo_mx.runtime.flat_optimizer import NEGLIGIBLE, adam_correction, adam_direction, decay_towards, flush_to_zero
-from ppo_mx.runtime.model import Model
+from ppo_mx.runtime.flat_optimizer import (
+    NEGLIGIBLE,
+    Weights,
+    adam_correction,
+    adam_direction,
+    decay_towards,
+    flush_to_zero,
+)
 
 LONGEST_AXIS = 512  # Rotating along an axis costs its length for each weight, so a longer one is split in two.
 COVARIANCE_INTERVAL = 2
@@ -35,7 +41,7 @@ class _State(TypedDict):
 class Soap:
     """An `Optimizer` for the named weights. Its weight decay is decoupled, as in AdamW."""
 
-    def __init__(self, model: Model, gradients: FlatArrays, config: Config, names: list[str]) -> None:
+    def __init__(self, model: Weights, gradients: FlatArrays, config: Config, names: list[str]) -> None:
         self._model = model
         self._gradients = gradients
         self._config = config

@@ -137,8 +137,77 @@ def test_fresh_advantages_are_made_before_each_further_epoch(train):
     assert not trees.same(weights(fresh), weights(train("stale", epochs=3)))
     for name in ("gradient_steps", "value_loss"):
         assert column(fresh, name) == pytest.approx(column(by_hand, name))
-    with pytest.raises(InputError, match="refresh_targets"):
-        train("both", fresh_advantages=True, update_function=update)
+
+
+def test_a_refresh_finds_the_advantage_functions_state_as_it_first_was(train):
+    def counting(rollout, config, state):
+        state["visits"] = state.get("visits", 0) + 1
+        return gae_targets(rollout, config) | {"bonus": 1 + 1 / state["visits"], "factor": state.get("factor", 0)}
+
+    def update(learner, batch):
+        learner.state["factor"] = learner.step + 1  # What the update itself changes is seen.
+        refreshed = [learner.refresh_targets() for _ in range(2)][-1]
+        return {"first": batch.bonus[0], "later": refreshed.bonus[0], "factor": refreshed.factor[0]}
+
+    run = train(advantage_function=counting, update_function=update, total_steps=64, log_interval=1)
+    assert column(run, "first") == column(run, "later") == [2, 1.5]
+    assert column(run, "factor") == [1, 33]
+
+
+def test_advantages_are_standardised_once_over_the_rollout(train):
+    def update(learner, batch):
+        assert (batch.advantages.mean(), batch.advantages.std()) == pytest.approx((0, 1))
+        better = batch.take(batch.advantages > np.median(batch.advantages))
+        seen = learner.fit(lambda F, data, config: {"loss": data.advantages + 0 * data.values}, better, 1)["loss"]
+        return {"error": seen - better.advantages.mean(), "expected": better.advantages.mean()}
+
+    run = train(standardize_advantages="rollout", update_function=update, total_steps=32)
+    assert column(run, "expected")[0] > 0.5
+    assert column(run, "error") == pytest.approx([0], abs=1e-6)
+
+
+def test_gamma_and_the_lambdas_follow_their_schedules(train):
+    def targets(rollout, config, scheduled):
+        steps = rollout.rewards, rollout.values, rollout.next_values, rollout.terminated, rollout.ended
+        found = gae_targets(rollout, config)
+        assert found["advantages"] == pytest.approx(gae(*steps, scheduled["gamma"], scheduled["gae_lambda"]))
+        errors = gae(*steps, scheduled["gamma"], scheduled["value_lambda"])
+        assert found["value_targets"] == pytest.approx(rollout.values + errors)
+        return found
+
+    def update(learner, batch):
+        return {"scale": learner.reward_scale}
+
+    rising = ppo_mx.Schedule(0.0, 1.0)
+    settings = {"gamma": rising, "gae_lambda": ppo_mx.Schedule(0.9, 0.1), "value_lambda": rising, "log_interval": 1}
+    settings |= {"env": toy("Counter"), "scale_rewards": True, "total_steps": 64}
+    run = train(advantage_function=targets, update_function=update, **settings)
+    assert column(run, "gamma") == [0, 0.5]
+    assert column(run, "scale") == pytest.approx([0.1, np.std([1, 1, 1, 1, 1, 1.5, 1.75, 1.875])])
+
+
+def test_policy_kl_sees_what_epsilon_hides_and_value_std_a_dead_network(train):
+    def update(learner, batch):
+        weights = {name: 0 * array for name, array in learner.weights().items()}
+        learner.set_weights(weights | {"network.policy_head.bias": [0, np.log(3) * (learner.step > 0)]})
+
+    run = train(update_function=update, epsilon=1.0, total_steps=64, log_interval=1)
+    assert column(run, "policy_kl")[1] == pytest.approx(0.5 * np.log(0.5 / 0.25) + 0.5 * np.log(0.5 / 0.75))
+    assert column(run, "value_std")[0] > 0
+    assert column(run, "value_std")[1] == 0
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_second_pass_on_a_field_that_is_not_normalised_is_refused(train, eager):
+    def hook(rollout):
+        rollout.next_obs = rollout.next_observations
+
+    def loss(F, data, config, network):
+        noisy = network(data.observations + 0.1 * data.next_obs)  # This begins with what is normalised.
+        return {"loss": noisy.values + network(1 * data.next_obs).values}
+
+    with pytest.raises(InputError, match="given next_obs, which is not normalised"):
+        train(rollout_hook=hook, loss_function=loss, normalize_observations=True, eager=eager)
 
 
 @pytest.mark.parametrize(("target_kl", "steps", "reached"), [(1e-5, 1, 1), (100, 3, 0)])

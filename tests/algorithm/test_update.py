@@ -49,7 +49,7 @@ def test_the_loss_by_hand():
     assert metrics["loss"] == pytest.approx(-2 + 5 - 0.1 * math.log(2))
 
 
-@pytest.mark.parametrize(("rule", "policy_loss"), [("none", -2), ("rollout", 0), ("minibatch", 0)])
+@pytest.mark.parametrize(("rule", "policy_loss"), [("none", -2), ("minibatch", 0)])
 def test_advantages_are_standardised_as_asked(rule, policy_loss):
     agent = new_agent(tiny(epochs=1, minibatch_size=2, standardize_advantages=rule))
     batch = random_batch(agent, 4) | {"advantages": np.array([0.0, 1, 2, 5])}

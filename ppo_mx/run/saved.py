@@ -122,7 +122,7 @@ class SavedAgent:
 
     def rebuilt_agent(self, **changes: Any) -> Agent:
         """Return the agent with its Gluon blocks, which imports any network or distribution of the user's."""
-        policy = self._source.policy | {"graph": None}
+        policy: dict[str, Any] = self._source.policy | {"graph": None}
         config = base_config(self._source.settings).replace(**changes)
         spaces = Spaces.from_state(policy["spaces"], config)
         if not _has_own_block(config):

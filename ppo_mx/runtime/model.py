@@ -167,8 +167,9 @@ class Model:
         for path, shape in shapes.items():
             if not shape or 0 in shape:
                 raise InputError(f"The shape of {path} cannot be inferred. Give it where the parameter is made.")
-            if parameters[path]._data is not None and parameters[path].shape != shape:
-                raise InputError(f"{path} has the shape {parameters[path].shape}, but this run needs {shape}.")
+            given = parameters[path]._data
+            if given is not None and given[0].shape != shape:
+                raise InputError(f"{path} has the shape {given[0].shape}, but this run needs {shape}.")
         self.symbol = renamed
         return shapes
 
@@ -243,8 +244,10 @@ class Model:
         """Add noise to the weights for a check. A weight that begins at 0 would hide the layers behind it."""
         weights = self.state()
         rng = np.random.default_rng(seed)
-        noisy = {}
+        noisy = dict(weights)
         for name, array in weights.items():
+            if name in self._frozen.shapes and array.any():  # It may be a variance, which must stay positive.
+                continue
             scale = 0.1 * (array.std() or 1)
             noisy[name] = array + scale * rng.standard_normal(array.shape, np.float32)
         self.restore(noisy)

@@ -79,6 +79,7 @@ def with_head(default_network):
     return default_network.add_head("extra", nn.Dense(1))
 
 
+@pytest.mark.slow
 def test_init_from_gives_the_same_policy_or_is_refused(train, capsys):
     settings = {"env": "Pendulum-v1", "state_dependent_std": True, "scale_rewards": True, "total_steps": 32}
     source = train("source", **settings)

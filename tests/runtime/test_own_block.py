@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import ppo_mx
 from helpers import flatten, new_agent, tiny, weights
@@ -134,7 +135,7 @@ def with_frozen_statistics(num_outputs, axis, scale):
     norm = nn.BatchNorm(axis, use_global_stats=True, scale=scale, in_channels=2)
     norm.initialize()
     norm.running_mean.set_data(mx.nd.array([1, -2]))
-    norm.running_var.set_data(mx.nd.array([4, 9]))
+    norm.running_var.set_data(mx.nd.array([0.25, 1024]))
     trunk = nn.HybridSequential()
     trunk.add(nn.Dense(4), nn.HybridLambda(lambda F, x: x.reshape((0, 2, 2))), norm)
     return ActorCritic(num_outputs, lambda: trunk, shared_trunk=True)
@@ -146,7 +147,7 @@ def test_batch_norm_with_frozen_statistics_trains_as_in_gluon(cli, train, axis, 
     fast, eager = (train(str(eager), network_factory=factory, eager=eager, total_steps=32) for eager in (False, True))
     assert weights(fast) == pytest.approx(weights(eager), abs=1e-5)
     trained = RunFolder(fast).read_policy()["weights"]
-    assert trained["network.trunk.2.running_var"].tolist() == [4, 9]
+    assert trained["network.trunk.2.running_var"].tolist() == [0.25, 1024]
     assert trained["network.trunk.2.beta"].all()
     if axis == 1:  # MXNet's exporter refuses a negative axis.
         assert cli("export", fast, "--output=policy.onnx").status == 0
@@ -200,3 +201,17 @@ def test_a_layer_that_only_the_loss_calls_is_refused(train, eager, grad_req, mes
 
     with pytest.raises(ppo_mx.InputError, match=message):
         train(network_factory=lambda: block, loss_function=loss, eager=eager)
+
+
+@pytest.mark.filterwarnings("ignore:Cannot decide type")
+def test_an_imported_trunk_keeps_its_weights():
+    layer = nn.Dense(4)
+    layer.initialize()
+    layer.hybridize()
+    layer(mx.nd.ones((1, 3)))
+    layer.export("layer")
+    trunk = mx.gluon.SymbolBlock.imports("layer-symbol.json", ["data"], "layer-0000.params")
+    agent = new_agent(tiny(network_factory=lambda: ActorCritic(2, lambda: trunk, shared_trunk=True)))
+    assert layer.weight.data().asnumpy().tolist() in [array.tolist() for array in agent.model.state().values()]
+    with pytest.raises(ppo_mx.InputError, match=r"has the shape \(4, 3\), but this run needs \(4, 5\)"):
+        new_agent(agent.config, spaces.Box(0, 1, (5,)))

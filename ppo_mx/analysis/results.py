@@ -87,6 +87,8 @@ class Results:
     def _describe(self, run: Run) -> list[Any]:
         """Return a run's values of RUN_COLUMNS."""
         latest = run.folder.metrics.last_row()
+        if run.is_finished and latest.get("step") != run.record.step:  # A spreadsheet may have sorted the rows.
+            latest = max(run.folder.metrics.rows(), key=lambda row: row["step"] or 0, default={})
         step = max(run.record.step, int(latest.get("step") or 0))  # The record has that of the last checkpoint.
         progress = [run.status(), step, run.settings["total_steps"], latest.get("return_mean"), run.record.error]
         method = self._pooling.method_of.get(run)
@@ -119,6 +121,7 @@ class Results:
                 except InputError as damage:
                     left_out.append(str(damage))
                     continue
+                rows = rows.drop(columns="", errors="ignore")  # A spreadsheet may end each line with a comma.
                 keys = pd.DataFrame({"method": method, "env": run.env, "seed": run.record.seed}, index=rows.index)
                 if len(rows):
                     frames.append(keys.join(rows, rsuffix=" (logged)"))

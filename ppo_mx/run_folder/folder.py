@@ -283,7 +283,7 @@ class RunFolder:
         for name in ("mean_return", "step"):
             if type(score.get(name)) not in (int, float) or not math.isfinite(score[name]):
                 raise InputError(f"{path} must have a finite number as its {name}. Evaluate the run again.")
-        if not isinstance(score["origin"], dict) or not isinstance(score["changed_settings"], dict):
+        if not _is_well_formed(score):
             raise InputError(f"{path} is not as `ppo-mx evaluate --json` wrote it. Evaluate the run again.")
         return score
 
@@ -328,6 +328,20 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, data: dict[str, Any]) -> None:
     write_atomically(path, (json.dumps(data, indent=2) + "\n").encode())
+
+
+def _is_well_formed(score: dict[str, Any]) -> bool:
+    """Return whether the entries of a score that a report reads, besides its mean and step, have their types."""
+    origin = score["origin"]
+    if not isinstance(origin, dict):
+        return False
+    tables = [score["changed_settings"], origin.get("protocol", {}), origin.get("changed_files", {})]
+    counts = [score.get(name) for name in ("episodes", "capped", "cut")]
+    return (
+        all(isinstance(table, dict) for table in tables)
+        and all(isinstance(count, int | None) for count in counts)
+        and isinstance(score.get("standard_error"), int | float | None)
+    )
 
 
 def _write_in_folder(path: Path, content: bytes) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from ppo_mx.config import Config
 from ppo_mx.config.experiment import CODE_KEYS, base_config
@@ -149,8 +149,11 @@ class RunRecord:
             raise InputError("its starts are not objects")
         if data["changes"] != UNKNOWN and not all(map(_is_change, data["changes"])):
             raise InputError("each of its changes needs a step, values and before")
-        if not isinstance(data.get("source"), str | None):
-            raise InputError("its source is no name")
+        if data["status"] not in get_args(Status):
+            raise InputError(f"its status cannot be {data['status']!r}")
+        texts = [data.get("source") or "", data.get("error") or "", data["task"].get("env", "")]
+        if not all(isinstance(text, str) for text in texts):
+            raise InputError("its source, error and env must be text")
         blank = record_from_settings(settings)
         return cls(
             current_method=blank.current_method | data["method"],
@@ -159,12 +162,12 @@ class RunRecord:
             seed=data["seed"],
             changes=data["changes"],
             status=data["status"],
-            error=data.get("error"),
+            error=data.get("error") or None,
             step=data["step"],
             is_selection=bool(data.get("selection")),
             starts=data["starts"],
             label=settings["label"],
-            source=data.get("source"),
+            source=data.get("source") or None,
         )
 
 

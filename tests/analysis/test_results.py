@@ -225,3 +225,25 @@ def test_a_figure_fits_a_column_has_no_type_3_fonts_and_shows_in_a_notebook():
     assert b"/MediaBox [ 0 0 234 " in pdf.getvalue()
     assert figure._repr_png_().startswith(b"\x89PNG")
     assert figure.legends[0].get_window_extent().width < figure.bbox.width
+
+
+@pytest.mark.parametrize(
+    ("edits", "cause"),
+    [
+        ({"record": {"status": "Finished"}}, "its status cannot be 'Finished'"),
+        ({"record": {"task": {"env": None}}}, "env must be text"),
+        ({"result": {"episodes": "n/a"}}, "score.json is not as"),
+    ],
+)
+def test_an_entry_of_the_wrong_kind_is_named(edits, cause):
+    write_run("whole")
+    write_run("edited", seed=2, **edits)
+    assert cause in results("runs").table("text")
+
+
+def test_a_log_that_a_spreadsheet_has_sorted_and_saved_reads_the_same():
+    write_run("a").metrics.path.write_bytes(b"\xef\xbb\xbfstep,return_mean,\r\n2.00E+01,5,\r\n10,0,\r\n,,\r\n")
+    found = results("runs")
+    assert found.runs["return"].tolist() == [5]
+    assert list(found.metrics) == ["method", "env", "seed", "step", "return_mean"]
+    assert found.plot().axes[0].lines[0].get_xydata().tolist() == [[10, 0], [20, 5]]

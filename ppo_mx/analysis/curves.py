@@ -59,7 +59,7 @@ def read_panels(methods: Methods, metrics: Sequence[str], against: str) -> tuple
     if against == "frames" and not all(run.config._suite.name for run in runs):
         raise InputError("Only Atari runs have frames. Plot these against steps.")
     envs = sorted({run.env for run in runs})
-    panels = []
+    panels: list[Panel] = []
     notes = []
     for metric in dict.fromkeys(metrics):
         of_env = {env: Panel(env, metric, {}) for env in envs}

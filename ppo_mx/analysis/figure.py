@@ -97,9 +97,10 @@ def plot_panels(panels: Sequence[Panel], methods: Sequence[str], against: str, w
         axes = figure.add_subplot(rows, columns, index + 1)
         for line, curves in panel.lines.items():
             draw(axes, curves, _line_style(line, styles))
-        _set_ticks(axes, against, tick_count=min(max(round(2.2 * width / columns), 3), 6))
+        _set_ticks(axes, against, width / columns)
         if not shares_title:
-            axes.set_title(_wrap(panel.env, width / columns))
+            scale = min(width / columns / 1.25, 1)  # A small panel gets smaller type.
+            axes.set_title(_wrap(panel.env, width / columns / scale), size=scale * STYLE["axes.titlesize"], pad=3)
         if not has_one_metric or (index == 0 and not shares_metric_label):
             axes.set_ylabel(_metric_label(panel.metric, panel_height))
         if index + columns >= len(panels):
@@ -130,11 +131,14 @@ def _line_style(line: Line, styles: Mapping[str, dict[str, Any]]) -> dict[str, A
     return styles[line.method] | {"linestyle": ":"}
 
 
-def _set_ticks(axes: Axes, against: str, tick_count: int) -> None:
+def _set_ticks(axes: Axes, against: str, inches: float) -> None:
+    tick_count = min(round(2.2 * inches), 6)
     axes.xaxis.set_major_locator(MaxNLocator(tick_count, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_locator(MaxNLocator(tick_count + 1, steps=[1, 2, 5, 10]))
     if against != "time":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if np.ptp(axes.get_ylim()) >= 1000:
+        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
     axes.tick_params(labelsize=6, length=2, width=0.5, pad=2)
     axes.set_xlim(left=0)
     axes.grid(True)

@@ -213,24 +213,16 @@ class Report:
         return "\n\n".join(write(table) for table in tables if not table.empty)
 
     def _latex(self, tables: Sequence[pd.DataFrame], left_out: Sequence[str]) -> str:
-        """Return the tables as narrow as a paper needs them: the long texts of `shows` become notes under each."""
+        """Return the tables as narrow as a paper needs them, each with a note that has its long texts."""
         parts = [r"% Needs \usepackage{booktabs}"]
         for table in tables:
             if table.empty:
                 continue
-            position = list(table.columns).index("shows")  # A method may have that name too.
-            shows = table.iloc[:, position]
-            notes = list(shows.unique())
-            narrow = table.iloc[:, [index for index in range(table.shape[1]) if index != position]].copy()
-            if len(notes) > 1:
-                marks = {note: f"({number})" for number, note in enumerate(notes, start=1)}
-                narrow.insert(narrow.shape[1], "note", shows.map(marks), allow_duplicates=True)
-                notes = [f"{mark} {note}" for note, mark in marks.items()]
-            text = f"Scores: {'; '.join(notes)}."
+            narrow, note = _move_texts_to_note(table)
             if table is tables[0] and not self._each_run:
                 seed_counts = " or ".join(str(count) for count in sorted(self.means["seeds"].unique()))
-                text += f" Seeds: {seed_counts}{_describe_episodes(self.scores)}."
-            parts += [formats.as_latex(narrow), formats.as_latex_note(text), ""]
+                note += f" Seeds: {seed_counts}{_describe_episodes(self.scores)}."
+            parts += [formats.as_latex(narrow), formats.as_latex_note(note), ""]
         parts += [formats.as_latex_note(f"Left out: {reason}.") for reason in left_out]
         return "\n".join(parts).rstrip()
 
@@ -283,7 +275,7 @@ class Report:
     def _mean_table(self, is_brief: bool = False) -> pd.DataFrame:
         """Return the first table. Its heading names only those kinds of spread that it holds.
 
-        If it `is_brief`, a cell has its number of seeds only if those differ, and no other count.
+        If it `is_brief`, a cell has its number of seeds only if those differ, no other count, and no idle digits.
         """
         means = self.means.sort_values("env", kind="stable")
         seeds_of = self.scores.groupby(["method", "shows", "env"])
@@ -291,7 +283,8 @@ class Report:
         cells = []
         for mean in means.itertuples():
             seeds = seeds_of.get_group((mean.method, mean.shows, mean.env))
-            cell = _describe_mean(Estimate(mean.value, mean.low, mean.high), seeds)
+            decimals = 0 if is_brief and abs(mean.value) >= 1000 else 2
+            cell = _describe_mean(Estimate(mean.value, mean.low, mean.high), seeds, decimals)
             if not is_brief or has_unequal_seeds:
                 cell += f" n={len(seeds)}"
             if not is_brief:
@@ -325,6 +318,24 @@ class Report:
         cells = cells.reindex(index=pd.MultiIndex.from_frame(rows), columns=self._methods).fillna("-")
         cells.index.names = [f"{key}: {heading}", "shows"]
         return cells.reset_index(allow_duplicates=True)
+
+
+def _move_texts_to_note(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """Return a table without `shows` and without what its first heading says of the cells, and a note with both."""
+    position = list(table.columns).index("shows")  # A method may have that name too.
+    shows = table.iloc[:, position]
+    narrow = table.iloc[:, np.arange(table.shape[1]) != position].copy()
+    texts = list(shows.unique())
+    if len(texts) > 1:
+        marks = {text: f"({number})" for number, text in enumerate(texts, start=1)}
+        narrow.insert(narrow.shape[1], "note", shows.map(marks), allow_duplicates=True)
+        texts = [f"{mark} {text}" for text, mark in marks.items()]
+    note = f"Scores: {'; '.join(texts)}."
+    key, _, cells = narrow.columns[0].partition(": ")
+    if cells:
+        narrow.columns = [key, *narrow.columns[1:]]
+        note = f"Cells: {cells}. {note}"
+    return narrow, note
 
 
 def _name_tasks(method_of: Mapping[Score, str]) -> dict[Score, str]:
@@ -448,17 +459,19 @@ def _format_number(number: Any, decimals: int = 0) -> str:
     return f"{number:,.{decimals}f}"
 
 
-def _format_estimate(value: Estimate) -> str:
-    if pd.isna(value.low):
-        return f"{value.value:.2f}"
-    return f"{value.value:.2f} [{value.low:.2f}, {value.high:.2f}]"
+def _format_estimate(value: Estimate, decimals: int = 2) -> str:
+    text = f"{value.value:.{decimals}f}"
+    if pd.notna(value.low):
+        text += f" [{value.low:.{decimals}f}, {value.high:.{decimals}f}]"
+    return text
 
 
-def _describe_mean(mean: Estimate, seeds: pd.DataFrame) -> str:
+def _describe_mean(mean: Estimate, seeds: pd.DataFrame, decimals: int) -> str:
     """Return a mean with its interval or else its seeds' range."""
-    text = _format_estimate(mean)
+    text = _format_estimate(mean, decimals)
     if len(seeds) > 1 and pd.isna(mean.low):
-        text += f" ({seeds['mean_return'].min():.2f} to {seeds['mean_return'].max():.2f})"
+        returns = seeds["mean_return"]
+        text += f" ({returns.min():.{decimals}f} to {returns.max():.{decimals}f})"
     return text
 
 

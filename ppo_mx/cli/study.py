@@ -294,7 +294,7 @@ class Study:
 def _data_of(record: RunRecord) -> dict[str, str]:
     """Return the known digests of a run's data and of its init_from weights."""
     facts = record.current_method
-    digests = {}
+    digests: dict[str, str] = {}
     if facts["data"] != UNKNOWN:
         digests |= facts["data"]
     if facts["init_from"] not in (None, UNKNOWN):

@@ -187,10 +187,11 @@ def test_the_latex_table_has_booktabs_rules_and_its_details_in_a_note():
     lines = results("runs").table("latex").splitlines()
     assert lines[2:6] == [
         r"\toprule",
-        r"env: mean return (worst to best seed) & a-{}-b\_c \\",
+        r"env & a-{}-b\_c \\",
         r"\midrule",
         r"Pong & 1.50 (1.00 to 2.00) \\",
     ]
+    assert "Cells: mean return (worst to best seed)." in lines[9]
     assert "under the dopamine protocol. Seeds: 2, 10 episodes each." in lines[9]
 
 

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from ppo_mx.errors import InputError
 
 
-@functools.cache
-def extended_class(base: type, added: type) -> Any:
+def _extended_class(base: type, added: type) -> Any:
     """Return a config class with the settings of both. Where both change a default or a method, `base` comes first."""
     if issubclass(base, added):
         return base
@@ -21,6 +21,9 @@ def extended_class(base: type, added: type) -> Any:
     namespace = {"__module__": __name__, "_parts": (*class_parts(base), added)}
     joined = type(f"{base.__name__}+{added.__name__}", (base, added), namespace)
     return dataclasses.dataclass(frozen=True, kw_only=True)(joined)
+
+
+extended_class: Callable[[type, type], Any] = functools.cache(_extended_class)
 
 
 def class_parts(config_class: type) -> tuple[type, ...]:

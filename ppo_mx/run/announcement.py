@@ -107,7 +107,7 @@ def describe_network(agent: "Agent") -> str:
         scale = architecture.input_scale(config.observation_scale, codec, name)
         if name in agent.normalizers:
             scaling = "standardised"
-        elif config.network_factory:
+        elif not architecture.uses_default_network(config):
             scaling = "as it is"
         elif scale == 1:
             scaling = "unscaled"

@@ -91,6 +91,14 @@ def test_an_edit_that_is_used_is_accepted(source):
     assert PRESETS.find(write(source), ["--rollout-hook", "mine:rollout_hook"]).config.gamma == 0.9
 
 
+@pytest.mark.slow
+def test_an_edit_without_effect_is_refused_on_a_resume_too(cli):
+    cli("train", write(""), *SHORT)
+    write("lr = 3e-4")
+    outcome = cli("resume", "run", "--current-code", "--total-steps=64")
+    assert (outcome.status, "`lr` is never read" in outcome.err) == (2, True)
+
+
 def test_assignment_names_replace_in_a_subclass_too():
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Mine(Config):
@@ -101,7 +109,7 @@ def test_assignment_names_replace_in_a_subclass_too():
 
 
 def test_a_run_begins_with_its_file_and_what_differs_from_its_preset(cli):
-    same = cartpole.config.replace(num_envs=2, horizon=16, total_steps=32, epochs=1, eval_interval=0)
+    same = cartpole.config.replace(num_envs=2, horizon=16, total_steps=32, eval_interval=0)
     settings = ", ".join(f"{name}={getattr(same, name)}" for name in ("num_envs", "total_steps", "eval_interval"))
     module = write(f"config = config.replace({settings})")
     lines = cli("train", module, "--horizon=16", f"--gamma={same.gamma}", "--run-dir=run").err.splitlines()

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import venv
 from dataclasses import dataclass
 from pathlib import Path
@@ -206,6 +207,8 @@ def main(
         )
         if limits:
             print_limits(work.preset, work.flags)
+    if not only:
+        subprocess.run([sys.executable, "-m", "benchmarks.plain_gluon"], check=True)
 
 
 if __name__ == "__main__":

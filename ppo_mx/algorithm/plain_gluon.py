@@ -32,7 +32,7 @@ from ppo_mx.errors import Diverged, InputError, suggest
 from ppo_mx.parallel.ranks import Ranks
 from ppo_mx.runtime import memory
 from ppo_mx.runtime.blocks import copy_block
-from ppo_mx.runtime.engine import FlatArrays, mx
+from ppo_mx.runtime.engine import Buffer, FlatArrays, mx
 from ppo_mx.runtime.hybrid import Hybrid
 from ppo_mx.runtime.model import _begin_initialization
 from ppo_mx.runtime.optimizers import MAIN_OPTIMIZER, Optimizers, ShardedOptimizer
@@ -371,7 +371,7 @@ class PlainGluon:
     def _tensor(self, name: str, array: np.ndarray) -> Tensor:
         """Return a float32 NDArray. Observations are scaled as the block gets them."""
         floats = np.multiply(array, loss_data.input_gain(self._agent, name), dtype=np.float32)
-        return mx.nd.array(floats, self._agent.model.context, np.float32)
+        return Buffer(np.ascontiguousarray(floats), self._agent.model.context).device
 
     def normalize(self, observations: Any) -> Any:
         parts, _ = self._agent.spaces.observations.read(observations)
@@ -424,9 +424,9 @@ class PlainGluon:
 
         def tensor(name: str) -> Tensor:
             if name in layout:
-                return mx.nd.array(layout[name], dtype=np.float32)
+                return self._tensor(name, layout[name])
             if name in unread:
-                return mx.nd.array(arrays[name][rows], dtype=np.float32)
+                return Buffer(np.ascontiguousarray(arrays[name][rows], np.float32), agent.model.context).device
             if name in agent.input_gains:
                 return minibatch._arrays[name] / agent.input_gains[name]
             return minibatch._arrays[name]

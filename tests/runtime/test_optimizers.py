@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ppo_mx
-from helpers import assert_same_run, flatten, new_agent, stop_at, tiny
+from helpers import assert_same_run, flatten, learner, new_agent, random_batch, stop_at, tiny
 from ppo_mx.networks import MlpActorCritic
 from ppo_mx.runtime import soap
 from ppo_mx.runtime.engine import mx
@@ -130,3 +130,33 @@ def test_cleared_entries_lose_their_momentum(optimizer):
 def test_soap_keeps_multipliers_and_splits_long_axes():
     assert not after_steps(optimizer="soap")["network.trunk.0.weight"].any()
     assert [soap.factored(shape) for shape in [(32, 4, 8, 8), (256, 1600), (9,)]] == [(32, 256), (256, 64, 25), (9, 1)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"learning_rate": 1e-3}, "its own learning_rate of 0.001"),  # That equals Adam's default.
+        ({"rescale_grad": 1 / 64}, "has a rescale_grad"),
+    ],
+)
+def test_a_gluon_optimisers_own_rate_and_scale_are_refused(arguments, message):
+    with pytest.raises(ppo_mx.InputError, match=message):
+        after_steps(optimizer=lambda: mx.optimizer.Adam(**arguments))
+
+
+def test_a_gluon_optimiser_may_be_given_the_runs_rate():
+    given = after_steps(optimizer=lambda config: mx.optimizer.SGD(learning_rate=config.learning_rate))
+    np.testing.assert_array_equal(flatten(given), flatten(after_steps(optimizer="mxnet.optimizer:SGD")))
+
+
+@pytest.mark.parametrize(
+    ("runs", "other", "factor"),
+    [("soap", "sgd", 1), ("soap", "mxnet.optimizer:SGD", 1), ("adam", "soap", 1), ("adam", "sgd", 0.95)],
+)
+def test_a_weight_decay_reaches_only_optimisers_of_its_kind(runs, other, factor):
+    agent = new_agent(tiny(optimizer=runs, weight_decay=0.5, hidden_sizes=(2,), sgd_momentum=0))
+    trainer, start = learner(agent), flatten(agent.model.state())
+    trainer.begin_iteration(0, np.random.default_rng(0))
+    batch = random_batch(agent, 4)
+    trainer.fit(lambda F, data, config: {"loss": 0 * data.values}, batch, 2, learning_rate=0.1, optimizer=other)
+    np.testing.assert_allclose(flatten(agent.model.state()), factor**2 * start, rtol=1e-6)

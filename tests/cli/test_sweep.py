@@ -38,7 +38,7 @@ def test_one_failure_does_not_stop_the_others(cli, tmp_path):
     assert (outcome.status, "1 of 2 runs failed" in outcome.err) == (1, True)
     scored, _, failed = table("sweep")
     assert (failed["measure"], "learning_rate=1e+30_seed=1 is unfinished" in failed["shows"]) == ("left out", True)
-    assert (scored["method"], scored["seeds"]) == ("learning_rate=0", "1")
+    assert (scored["method"], scored["seeds"]) == ("cartpole  learning_rate=0", "1")
     assert f"{float(scored['value']):.2f}" in outcome.out
     assert cli("report", "sweep", "--format=csv").out == Path("sweep/scores.csv").read_text()
     assert "error: " in Path("sweep/learning_rate=1e+30_seed=1.log").read_text()
@@ -103,7 +103,7 @@ def test_booleans_are_two_points_and_the_table_tells_of_cut_episodes(cli):
     flags = ["--env", toy("Endless"), "--eval-max-steps=3", "--seeds=1", "--grid", "scale-rewards", "true", "false"]
     outcome = cli("sweep", "cartpole", *TINY_FLAGS, *flags, "--eval-episodes=2")
     assert (outcome.status, outcome.out.count("2 of 2 capped")) == (0, 2)
-    assert "have no return_mean" in outcome.err
+    assert "No run has logged a value of return_mean" in outcome.err
 
 
 @pytest.mark.slow

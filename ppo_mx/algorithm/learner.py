@@ -68,7 +68,8 @@ def ppo_update(learner: "Learner", batch: Batch) -> dict[str, float]:
 class Learner:
     """The network in training, with its optimisers and schedules.
 
-    `fit` trains it on the fast path. For ordinary autograd, write this loop, which equals the default update:
+    `fit` trains it on the fast path. For ordinary autograd, write this loop, which equals the default update in
+    float32, less `target_kl` and `fresh_advantages`:
 
         for minibatch in learner.minibatches(batch):
             with autograd.record():
@@ -309,7 +310,7 @@ class Learner:
     def block(self, name: str, factory: Callable[..., Any], optimizer: Callable[..., Any] | str | None = None) -> Any:
         """Return a Gluon block of your own, which is built once, is the same on all workers, and is saved.
 
-        It has an optimiser of its own, with the run's settings. A parameter's `lr_mult` and `grad_req` are honoured.
+        It has an optimiser of its own, with the run's settings. The factory may set `lr_mult` and `grad_req`.
 
         Args:
             name: Any Python name. Its gradients are named as in `NAME.0.weight`.
@@ -388,6 +389,7 @@ class Learner:
         They are NumPy arrays by name, neither clipped nor decayed, and 0 where none arrived. The workers' gradients
         are averaged, each by its rows of the minibatches. A term that mixes samples sees only its worker's rows.
         """
+        self._gluon.check_frozen()
         with self._assert_same_call("gradients"):
             summed = {}
             for gradients in self._gluon.take_gradients().values():
@@ -405,6 +407,7 @@ class Learner:
             learning_rate: By default the run's, as it stands now.
         """
         rate = _read_options(learning_rate=learning_rate).get("learning_rate", self._scheduled["learning_rate"])
+        self._gluon.check_frozen()
         by_block = None
         if gradients is not None:
             by_block = self._gluon.read_gradients(gradients)

@@ -28,7 +28,7 @@ from ppo_mx.arrays import (
     to_numpy,
 )
 from ppo_mx.config import references
-from ppo_mx.errors import Diverged, InputError, suggest
+from ppo_mx.errors import InputError, RunError, suggest
 from ppo_mx.parallel.ranks import Ranks
 from ppo_mx.runtime import memory
 from ppo_mx.runtime.blocks import copy_block
@@ -55,7 +55,7 @@ class Network(mx.gluon.Block):
         self._weights = parameters
         self._call = policy_block.forward
         for name, child in policy_block._children.items():
-            setattr(self, name, child)
+            super().__setattr__(name, child)
         self._hook_tables: list[Any] = []
         self.apply(lambda layer: self._hook_tables.extend([layer._forward_hooks, layer._forward_pre_hooks]))
 
@@ -63,6 +63,11 @@ class Network(mx.gluon.Block):
         if name.startswith("_") or name == "network":
             raise AttributeError(name)
         return getattr(self.network, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise InputError(f"The network is traced, so its {name} cannot be set. Write to its parameters instead.")
+        super().__setattr__(name, value)
 
     def forward(self, observations: Any) -> Any:
         with checking_parameters(None):  # Gluon also runs the layers whose results the agent drops.
@@ -126,6 +131,7 @@ class PlainGluon:
         self._trained: set[Any] = set()
         self._hybrids: dict[Any, Hybrid] = {}
         self._loan: ExitStack | None = None
+        self._may_lend = True
         self.begin_iteration()
 
     @property
@@ -143,6 +149,8 @@ class PlainGluon:
         """Put the network's weights into Gluon's parameters, unless they are there."""
         if self._loan is not None:
             return
+        if not self._may_lend:
+            raise InputError("A loss in learner.fit cannot use the learner's blocks. Train them with learner.forward.")
         model = self._agent.model
         if not self.is_used:
             self._network_parameters = ModelParameters(model)
@@ -160,22 +168,28 @@ class PlainGluon:
     @contextmanager
     def lent(self) -> Iterator[None]:
         """Surround a user's function, which may have kept `learner.network` from an earlier call."""
+        outer = self._may_lend
+        self._may_lend = True
         if self.is_used:
             self.lend()
         try:
             yield
         finally:
             self.take_back()
+            self._may_lend = outer
 
     @contextmanager
     def taken_back(self) -> Iterator[None]:
         """Surround what reads or writes the model's own weights."""
         was_lent = self._loan is not None
+        outer = self._may_lend
         self.take_back()
+        self._may_lend = False
         try:
             with mx.autograd.pause():
                 yield
         finally:
+            self._may_lend = outer
             if was_lent:
                 self.lend()
 
@@ -190,20 +204,22 @@ class PlainGluon:
     def share_weights(self) -> None:
         """Give all workers the leader's weights, after a user's function that may have written some."""
         ranks = self._ranks
-        if ranks.count > 1:
-            message = None
-            if ranks.is_leader and self.is_used:
-                message = (self._agent.model.state(), self.state())
-            message = ranks.scatter([message] * ranks.count)
-            if message and not ranks.is_leader:
-                self._agent.model.restore(message[0])
-                self.restore(message[1])
+        if ranks.count == 1 or not ranks.sum(self.is_used):
+            return
+        message: Any = None
+        if ranks.is_leader:
+            message = (self._agent.model.state(), self.state())
+        weights, blocks = ranks.scatter([message] * ranks.count)
+        if not ranks.is_leader:
+            self._agent.model.restore(weights)
+            self.restore(blocks)
 
     def check_update(self) -> None:
         """Refuse an update that has left gradients behind, or weights that are not finite."""
         if not self.is_used:
             return
         with self.lent():
+            self.check_frozen()
             for name, parameters in self._parameters.items():
                 if any(gradient.any() for gradient in parameters.take_gradients().values()):
                     raise InputError(
@@ -211,7 +227,7 @@ class PlainGluon:
                         "learner.apply_gradients(), which takes the place of a gluon.Trainer."
                     )
                 if not all(np.isfinite(weight).all() for weight in parameters.state().values()):
-                    raise self._ranks.shared(Diverged(f"The weights of {_title(name)} became NaN or infinite."))
+                    raise RunError(f"The weights of {_title(name)} became NaN or infinite.")
 
     # Blocks
 
@@ -442,9 +458,19 @@ class PlainGluon:
 
     # Gradients
 
+    def check_frozen(self) -> None:
+        """Refuse a weight that has been frozen or thawed, since its optimiser could not follow that."""
+        self.lend()
+        for parameters in self._parameters.values():
+            for name, parameter in parameters.by_name.items():
+                if (parameter.grad_req == "null") == (name in parameters.trained):
+                    raise InputError(
+                        f"The grad_req of {name} has changed since its block was built. Set it in the factory. "
+                        "To hold some layers for a while, use nd.stop_gradient, or learner.fit with `weights`."
+                    )
+
     def take_gradients(self) -> dict[str, Arrays]:
         """Return each block's gradients on this worker, times its share of the rows. All workers must call this."""
-        self.lend()
         ranks = self._ranks
         shapes = {name: parameters.trained_shapes() for name, parameters in self._parameters.items()}
         reached = [name for name, parameters in self._parameters.items() if parameters.saw_backward()]
@@ -473,7 +499,6 @@ class PlainGluon:
 
     def read_gradients(self, given: Any) -> dict[str, Arrays]:
         """Check a user's gradients, and return them as `take_gradients` does."""
-        self.lend()
         if not isinstance(given, Mapping) or not given:
             raise InputError("apply_gradients takes a dict of arrays by name, as learner.gradients() returns.")
         shapes = {name: parameters.trained_shapes() for name, parameters in sorted(self._parameters.items())}

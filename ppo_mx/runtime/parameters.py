@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ppo_mx.arrays import Arrays, Shapes
 from ppo_mx.runtime.engine import FlatArrays, mx
 from ppo_mx.runtime.model import Model
@@ -82,17 +80,14 @@ class Parameters:
         return any(parameter._data[0]._fresh_grad for parameter in self.trained.values() if parameter._grad)
 
     def take_gradients(self) -> Arrays:
-        """Return the gradients, and set Gluon's to 0. A weight that has been frozen since it was built gets 0."""
+        """Return the gradients, and set Gluon's to 0."""
         gradients = {}
         buffers = []
-        for name, shape in self.trained_shapes().items():
-            parameter = self.trained[name]
+        for name, parameter in self.trained.items():
             if parameter._grad:
                 gradients[name] = parameter._grad[0].asnumpy()
                 buffers.append(parameter._grad[0])
                 parameter._data[0]._fresh_grad = False
-            else:
-                gradients[name] = np.zeros(shape, np.float32)
         if buffers:
             with mx.autograd.pause():
                 mx.nd.reset_arrays(*buffers, num_arrays=len(buffers))

@@ -228,6 +228,7 @@ def assert_blocks_resumed(calm, resumed):
 BLOCKS = {"env": toy("Target"), "hidden_sizes": (8,), "rollout_hook": bonus_hook, "update_function": update_with_blocks}
 
 
+@pytest.mark.slow
 def test_blocks_copies_and_noise_resume_bit_for_bit():
     assert_blocks_resumed(*calm_and_resumed(64, **BLOCKS))
 
@@ -262,6 +263,15 @@ def with_raw_observations(learner, batch):
     learner.forward(minibatch, observations=minibatch.next_obs)
 
 
+def with_frozen_trunk(learner, batch):
+    learner.network.trunk.collect_params().setattr("grad_req", "null")
+    plain_update(learner, batch)
+
+
+def with_block_in_fit(learner, batch):
+    learner.fit(lambda F, data, config: {"loss": learner.block("decoder", decoder)(data.values)}, batch)
+
+
 BIAS = "network.value_head.bias"
 MISUSES = {
     "never applied the gradients of the network": backward,
@@ -271,6 +281,9 @@ MISUSES = {
     r"bias must have the shape \(1,\), not \(2,\)": with_changed_gradients(lambda found: found | {BIAS: [1, 2]}),
     "The gradients lack network": with_changed_gradients(lambda found: {BIAS: found[BIAS]}),
     "gradient of the network is NaN": with_changed_gradients(lambda found: found | {BIAS: [np.nan]}),
+    "grad_req of network.trunk.0.weight has changed": with_frozen_trunk,
+    "cannot use the learner's blocks": with_block_in_fit,
+    "its input_scale cannot be set": lambda learner, batch: setattr(learner.network, "input_scale", 2),
     "takes a minibatch from": lambda learner, batch: learner.forward(batch),
     "takes a function that builds": lambda learner, batch: learner.block("head", nn.Dense(1)),
     "cannot be named 'network'": lambda learner, batch: learner.block("network", decoder),

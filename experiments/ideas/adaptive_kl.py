@@ -33,6 +33,8 @@ def next_beta(beta: float, kl: float, target: float) -> float:
 
 
 def update(learner: ppo_mx.Learner, batch: ppo_mx.Batch) -> dict[str, float]:
+    if learner.config.loss_function is not None:
+        raise ppo_mx.InputError("The adaptive KL penalty has a loss of its own, and would drop the loss_function.")
     beta = learner.state.get("beta", 1.0)  # Checkpoints save `state`.
     learner.fit(kl_penalty_loss, batch | {"beta": beta})
     kl = learner.fit(kl_penalty_loss, batch | {"beta": beta}, epochs=0)["kl"]
@@ -40,4 +42,8 @@ def update(learner: ppo_mx.Learner, batch: ppo_mx.Batch) -> dict[str, float]:
     return {"kl": kl}
 
 
-config = AdaptiveKlConfig(**vars(discrete)).replace(epsilon=0, update_function=update, label="adaptive KL")
+def adaptive_kl(config: ppo_mx.Config) -> AdaptiveKlConfig:
+    return config.extend(AdaptiveKlConfig, update_function=update, fresh_advantages=False)
+
+
+config = adaptive_kl(discrete).replace(epsilon=0, label="adaptive KL")

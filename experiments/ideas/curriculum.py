@@ -37,12 +37,15 @@ def update(learner: ppo_mx.Learner, batch: ppo_mx.Batch) -> dict[str, float]:
     return {"start": start}
 
 
-config = CurriculumConfig(**vars(discrete)).replace(
+def curriculum(config: ppo_mx.Config) -> CurriculumConfig:
+    """Its env needs an attribute `start`, which is 0 at the true start."""
+    return config.extend(CurriculumConfig, rollout_hook=mark_endings, update_function=update)
+
+
+config = curriculum(discrete).replace(
     env_factory=Corridor,
     total_steps=60_000,
     epsilon=0,
     normalize_observations=False,  # A place that is new would be far outside the statistics.
-    rollout_hook=mark_endings,
-    update_function=update,
     label="curriculum",
 )

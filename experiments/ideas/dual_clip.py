@@ -27,4 +27,8 @@ def dual_clip_loss(F: Any, data: ppo_mx.LossData, config: DualClipConfig) -> dic
     }
 
 
-config = DualClipConfig(**vars(discrete)).replace(epsilon=0, loss_function=dual_clip_loss, label="dual clip")
+def dual_clip(config: ppo_mx.Config) -> DualClipConfig:
+    return config.extend(DualClipConfig, loss_function=dual_clip_loss)
+
+
+config = dual_clip(discrete).replace(epsilon=0, label="dual clip")

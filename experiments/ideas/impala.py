@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ppo_mx
 from experiments.hyperparams.breakout import config as breakout
 from ppo_mx.networks import ActorCritic, nn
 
@@ -25,8 +26,15 @@ def trunk() -> Any:
     return layers
 
 
-def impala(num_outputs: int) -> ActorCritic:
+def network(num_outputs: int, observation_shape: Any) -> ActorCritic:
+    if not isinstance(observation_shape, tuple) or len(observation_shape) != 3:
+        raise ppo_mx.InputError("The IMPALA trunk needs an env whose observation is one image.")
     return ActorCritic(num_outputs, trunk, shared_trunk=True, input_scale=1 / 255)
 
 
-config = breakout.replace(network_factory=impala, label="IMPALA")
+def impala(config: ppo_mx.Config) -> ppo_mx.Config:
+    """This trunk takes the place of the config's. Its value head and any memory stay."""
+    return config.extend(network_factory=network)
+
+
+config = impala(breakout).replace(label="IMPALA")

@@ -6,7 +6,6 @@ student can pass its teacher. The paper's student is IMPALA, and it also tunes t
 
 import functools
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any
 
 from gymnasium.spaces import Discrete
@@ -18,14 +17,14 @@ from experiments.hyperparams.discrete import config as discrete
 @dataclass(frozen=True, kw_only=True)
 class KickstartConfig(ppo_mx.Config):
     teacher: str | None = None
-    """A run folder with the same spaces. None means the shipped CartPole agent."""
+    """A run folder with the same spaces, such as pretrained:breakout. None means pretrained:cartpole."""
     teacher_weight: float | ppo_mx.Schedule = ppo_mx.Schedule(1.0, 0.0)  # noqa: RUF009
     """The weight of the cross-entropy from the teacher's policy. With 0 this is plain PPO."""
 
 
 @functools.cache
 def load_teacher(run: str | None) -> ppo_mx.Policy:
-    teacher = ppo_mx.load(run or str(resources.files("experiments") / "pretrained/cartpole"))
+    teacher = ppo_mx.load(run or "pretrained:cartpole")
     if not isinstance(teacher.action_space, Discrete) or teacher.has_memory:
         raise ppo_mx.InputError("This module needs a teacher with Discrete actions and no memory.")
     return teacher
@@ -44,6 +43,8 @@ def kickstart_loss(F: Any, data: ppo_mx.LossData, config: KickstartConfig) -> di
     return terms | {"loss": terms["loss"] + data.teacher_weight * cross_entropy, "teacher_loss": cross_entropy}
 
 
-config = KickstartConfig(**vars(discrete)).replace(
-    total_steps=4096, epsilon=0, rollout_hook=ask_teacher, loss_function=kickstart_loss, label="kickstart"
-)
+def kickstart(config: ppo_mx.Config) -> KickstartConfig:
+    return config.extend(KickstartConfig, rollout_hook=ask_teacher, loss_function=kickstart_loss)
+
+
+config = kickstart(discrete).replace(total_steps=4096, epsilon=0, label="kickstart")

@@ -3,7 +3,9 @@
 Each step has a cost, and an episode's costs must stay under a limit on average. A second value head estimates them.
 The advantage is (A_reward - m A_cost) / (1 + m), and the multiplier m rises while the limit is broken.
 
-Unlike the paper's, our multiplier takes plain gradient steps and is kept at 0 or above, with no softplus or Adam.
+We standardise and clip that mixed advantage. The authors' code standardises and clips only A_reward, just centres
+A_cost, and divides the entropy bonus by 1 + m too. Its multiplier begins at 1, and is a softplus that Adam trains.
+Ours begins at 0, takes plain gradient steps, and is kept at 0 or above.
 """
 
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ import numpy as np
 import ppo_mx
 from experiments.hyperparams.discrete import config as discrete
 from experiments.small_envs import Speeding
-from ppo_mx.networks import MlpActorCritic, nn
+from ppo_mx.networks import ActorCritic, nn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,18 +29,13 @@ class LagrangianConfig(ppo_mx.Config):
     """The learner sees each cost times this, so that the costs' values are about 1."""
 
 
-class WithCostValue(MlpActorCritic):
-    def __init__(self, num_outputs: int) -> None:
-        super().__init__(num_outputs)
-        self.cost_head = nn.Dense(1, weight_initializer="zeros")
-
-    def hybrid_forward(self, F: Any, observations: Any) -> tuple[Any, ...]:
-        features, value_features = self.trunk_features(F, observations)
-        extras = {"cost_values": self.cost_head(value_features).reshape((-1,)), "features": features}
-        return self.policy_head(features), self.value_head(value_features), extras
+def with_cost_value(default_network: ActorCritic) -> ActorCritic:
+    return default_network.add_head("cost_values", nn.Dense(1, weight_initializer="zeros"), from_value=True)
 
 
 def adapt_multiplier(rollout: ppo_mx.Rollout, state: dict[str, Any], config: LagrangianConfig) -> dict[str, float]:
+    if np.isnan(rollout.info["cost"]).any():
+        raise ppo_mx.InputError('PPO-Lagrangian needs an env that gives info["cost"] at every step.')
     running = state.setdefault("running_costs", np.zeros(rollout.ended.shape[1]))
     totals = []
     for costs, ended in zip(rollout.info["cost"], rollout.ended, strict=True):
@@ -52,12 +49,14 @@ def adapt_multiplier(rollout: ppo_mx.Rollout, state: dict[str, Any], config: Lag
     return {"multiplier": state["multiplier"]}
 
 
-def targets(rollout: ppo_mx.Rollout, config: LagrangianConfig, state: dict[str, Any], predict: Any) -> dict[str, Any]:
-    values = predict(rollout.observations, rollout.get("states")).cost_values
-    next_values = predict(rollout.next_observations, rollout.get("next_states")).cost_values
+def targets(
+    rollout: ppo_mx.Rollout, config: LagrangianConfig, state: dict[str, Any], predict: Any, scheduled: dict[str, float]
+) -> dict[str, Any]:
+    values = predict(rollout.observations, rollout.get("states")).cost_values[..., 0]
+    next_values = predict(rollout.next_observations, rollout.get("next_states")).cost_values[..., 0]
     costs = config.cost_scale * rollout.info["cost"]
     cost_advantages = ppo_mx.gae(
-        costs, values, next_values, rollout.terminated, rollout.ended, config.gamma, config.gae_lambda
+        costs, values, next_values, rollout.terminated, rollout.ended, scheduled["gamma"], scheduled["gae_lambda"]
     )
     plain = ppo_mx.gae_targets(rollout, config)
     advantages = (plain["advantages"] - state["multiplier"] * cost_advantages) / (1 + state["multiplier"])
@@ -66,20 +65,26 @@ def targets(rollout: ppo_mx.Rollout, config: LagrangianConfig, state: dict[str, 
 
 def loss(F: Any, data: ppo_mx.LossData, config: LagrangianConfig) -> dict[str, Any]:
     terms = ppo_mx.ppo_loss(F, data, config)
-    error = F.square(data.cost_values - data.cost_targets)
+    error = F.square(data.cost_values.reshape((-1,)) - data.cost_targets)
     return terms | {"loss": terms["loss"] + data.value_weight * error, "cost_value_loss": error}
 
 
-config = LagrangianConfig(**vars(discrete)).replace(
+def lagrangian(config: ppo_mx.Config) -> LagrangianConfig:
+    return config.extend(
+        LagrangianConfig,
+        step_info_keys=sorted({*config.step_info_keys, "cost"}),
+        network_factory=with_cost_value,
+        rollout_hook=adapt_multiplier,
+        advantage_function=targets,
+        loss_function=loss,
+    )
+
+
+config = lagrangian(discrete).replace(
     env_factory=Speeding,
-    step_info_keys=["cost"],
     info_keys=["episode_cost"],
     total_steps=100_000,
     epsilon=0,
     eval_deterministic=False,  # The limit is on the policy that samples.
-    network_factory=WithCostValue,
-    rollout_hook=adapt_multiplier,
-    advantage_function=targets,
-    loss_function=loss,
     label="Lagrangian",
 )

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gymnasium.spaces import Discrete, Space
+
 import ppo_mx
 from experiments.hyperparams.discrete import config as discrete
-from ppo_mx.networks import MlpActorCritic, nn
+from ppo_mx.networks import ActorCritic, nn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,15 +16,10 @@ class RewardHeadConfig(ppo_mx.Config):
     """The weight of the reward's squared error."""
 
 
-class WithRewardHead(MlpActorCritic):
-    def __init__(self, num_outputs: int) -> None:
-        super().__init__(num_outputs)
-        self.reward_head = nn.Dense(num_outputs, weight_initializer="zeros")
-
-    def hybrid_forward(self, F: Any, observations: Any) -> tuple[Any, ...]:
-        features, value_features = self.trunk_features(F, observations)
-        extras = {"predicted_rewards": self.reward_head(features)}
-        return self.policy_head(features), self.value_head(value_features), extras
+def with_reward_head(default_network: ActorCritic, action_space: Space) -> ActorCritic:
+    if not isinstance(action_space, Discrete):
+        raise ppo_mx.InputError("The reward head has an output for each action, so it needs Discrete actions.")
+    return default_network.add_head("predicted_rewards", nn.Dense(int(action_space.n), weight_initializer="zeros"))
 
 
 def reward_head_loss(F: Any, data: ppo_mx.LossData, config: RewardHeadConfig) -> dict[str, Any]:
@@ -31,6 +28,8 @@ def reward_head_loss(F: Any, data: ppo_mx.LossData, config: RewardHeadConfig) ->
     return terms | {"loss": terms["loss"] + data.reward_weight * error, "reward_error": error}
 
 
-config = RewardHeadConfig(**vars(discrete)).replace(
-    epsilon=0, network_factory=WithRewardHead, loss_function=reward_head_loss, label="reward head"
-)
+def reward_head(config: ppo_mx.Config) -> RewardHeadConfig:
+    return config.extend(RewardHeadConfig, network_factory=with_reward_head, loss_function=reward_head_loss)
+
+
+config = reward_head(discrete).replace(epsilon=0, label="reward head")

@@ -1,9 +1,9 @@
-"""Random network distillation (Burda et al. 2018, arXiv:1810.12894), on a task where only the goal pays.
+"""Random network distillation (Burda et al. 2018, arXiv:1810.12894).
 
 A predictor learns to copy a fixed random network. Its error is large in new states, and is an intrinsic reward.
 That is divided by the running deviation of its returns, has a value head of its own, and goes on across episodes.
-Unlike the paper's, our networks are small MLPs that share the policy's normalised observations. The predictor is slowed
-by its rate and not by seeing fewer samples, and the bonus weighs ten times as much, against a cost on each action.
+Unlike the paper's, our two networks are small and alike, and read the observations as the policy gets them.
+The predictor is slowed by taking only one epoch, and by its rate.
 """
 
 from dataclasses import dataclass
@@ -13,63 +13,65 @@ import numpy as np
 
 import ppo_mx
 from experiments.hyperparams.continuous import config as continuous
-from ppo_mx.networks import MlpActorCritic, nn
+from experiments.parts import Encoder
+from ppo_mx.networks import ActorCritic, autograd, nd, nn
 
 
 @dataclass(frozen=True, kw_only=True)
 class RndConfig(ppo_mx.Config):
-    bonus_weight: float = 5.0
+    bonus_weight: float = 0.5
     """The intrinsic advantages' weight, beside 1 for the env's. With 0 this is plain PPO."""
     intrinsic_gamma: float = 0.99
-    predictor_rate: float = 0.01
-    """Its fraction of the learning rate. At the full rate, it would learn this small space at once."""
+    predictor_rate: float = 1.0
+    """Its fraction of the learning rate."""
 
 
-class WithNovelty(MlpActorCritic):
-    def __init__(self, num_outputs: int, observation_shape: Any, config: RndConfig) -> None:
-        super().__init__(num_outputs)
-        shapes = [observation_shape]
-        if isinstance(observation_shape, dict):
-            shapes = list(observation_shape.values())
-        self.scales = [1 / 255 if len(shape) == 3 else 1 for shape in shapes]
-        self.intrinsic_head = nn.Dense(1, weight_initializer="zeros")
-        self.predictor = nn.HybridSequential()
-        self.target = nn.HybridSequential()
-        for layers in (self.predictor, self.target):
-            layers.add(nn.Dense(64, activation="relu"), nn.Dense(64, activation="relu"), nn.Dense(16))
+class Novelty(nn.Block):
+    def __init__(self, observation_shape: Any, config: RndConfig) -> None:
+        super().__init__()
+        self.predictor = Encoder(observation_shape, 16)
+        self.target = Encoder(observation_shape, 16)
         self.target.collect_params().setattr("grad_req", "null")
         self.predictor.collect_params().setattr("lr_mult", config.predictor_rate)
 
-    def hybrid_forward(self, F: Any, observations: Any) -> tuple[Any, ...]:
-        if not isinstance(observations, tuple):
-            observations = [observations]
-        parts = [F.flatten(part) * scale for part, scale in zip(observations, self.scales, strict=True)]
-        inputs = F.concat(*parts, dim=1)
-        features, value_features = self.trunk_features(F, inputs)
-        novelty = F.mean(F.square(self.predictor(inputs) - self.target(inputs)), axis=1)
-        extras = {"novelty": novelty, "intrinsic_values": self.intrinsic_head(value_features).reshape((-1,))}
-        return self.policy_head(features), self.value_head(value_features), extras | {"features": features}
+    def forward(self, observations: Any) -> Any:
+        return nd.mean(nd.square(self.predictor(observations) - self.target(observations)), axis=1)
 
 
-def return_deviation(rewards: np.ndarray, gamma: float, state: dict[str, Any]) -> float:
+def with_intrinsic_value(default_network: ActorCritic) -> ActorCritic:
+    return default_network.add_head("intrinsic_values", nn.Dense(1, weight_initializer="zeros"), from_value=True)
+
+
+def return_deviation(rewards: np.ndarray, valid: np.ndarray, gamma: float, state: dict[str, Any]) -> float:
     """Return the deviation of the discounted sums of past rewards, over the whole run."""
-    for row in rewards.astype(float):
-        returns = gamma * state.get("returns", 0) + row
-        state["returns"] = returns
-        state["sums"] = state.get("sums", 0) + np.array([len(row), returns.sum(), returns @ returns])
-    _, mean, mean_square = state["sums"] / state["sums"][0]
+    returns = state.setdefault("returns", np.zeros(rewards.shape[1]))
+    for row, stepped in zip(rewards, valid, strict=True):
+        sums = gamma * returns[stepped] + row[stepped]
+        returns[stepped] = sums
+        state["moments"] = state.get("moments", 0) + np.array([len(sums), sums.sum(), sums @ sums])
+    _, mean, mean_square = state["moments"] / state["moments"][0]
     return np.sqrt(max(mean_square - mean**2, 1e-12))
 
 
-def targets(rollout: ppo_mx.Rollout, config: RndConfig, state: dict[str, Any], predict: Any) -> dict[str, Any]:
-    if not rollout.valid.all():
-        raise ppo_mx.InputError("RND's returns go on across episodes, so it needs a fixed horizon, and not paths.")
-    values = predict(rollout.observations, rollout.get("states")).intrinsic_values
-    after = predict(rollout.next_observations, rollout.get("next_states"))
-    rewards = after.novelty / return_deviation(after.novelty, config.intrinsic_gamma, state)
-    never = np.zeros_like(rollout.ended)
-    next_values = np.vstack([values[1:], after.intrinsic_values[-1]])
-    intrinsic = ppo_mx.gae(rewards, values, next_values, never, never, config.intrinsic_gamma, config.gae_lambda)
+def endless_gae(rewards: Any, values: Any, values_after: Any, valid: Any, gamma: float, gae_lambda: float) -> Any:
+    """Return GAE across the ends of episodes. It passes over the times at which a row took no step, as in a reset."""
+    advantages = np.zeros(rewards.shape)
+    for row in np.flatnonzero(valid.any(axis=0)):
+        steps = np.s_[valid[:, row], row, None]
+        next_values = np.vstack([values[steps][1:], values_after[steps][-1:]])
+        never = np.zeros(next_values.shape, bool)
+        advantages[steps] = ppo_mx.gae(rewards[steps], values[steps], next_values, never, never, gamma, gae_lambda)
+    return advantages
+
+
+def targets(rollout: ppo_mx.Rollout, config: RndConfig, state: Any, predict: Any, learner: Any) -> dict[str, Any]:
+    valid = rollout.valid
+    novelty = learner.block("novelty", Novelty)(learner.normalize(rollout.next_observations))
+    novelty = novelty.asnumpy().reshape(valid.shape)
+    rewards = novelty / return_deviation(novelty, valid, config.intrinsic_gamma, state)
+    values = predict(rollout.observations, rollout.get("states")).intrinsic_values[..., 0]
+    after = predict(rollout.next_observations, rollout.get("next_states")).intrinsic_values[..., 0]
+    intrinsic = endless_gae(rewards, values, after, valid, config.intrinsic_gamma, learner.scheduled["gae_lambda"])
     plain = ppo_mx.gae_targets(rollout, config)
     advantages = plain["advantages"] + config.bonus_weight * intrinsic
     return plain | {"advantages": advantages, "intrinsic_targets": values + intrinsic}
@@ -77,17 +79,32 @@ def targets(rollout: ppo_mx.Rollout, config: RndConfig, state: dict[str, Any], p
 
 def rnd_loss(F: Any, data: ppo_mx.LossData, config: RndConfig) -> dict[str, Any]:
     terms = ppo_mx.ppo_loss(F, data, config)
-    error = F.square(data.intrinsic_values - data.intrinsic_targets)
-    return terms | {"loss": terms["loss"] + data.value_weight * error + data.novelty, "novelty": data.novelty}
+    error = F.square(data.intrinsic_values.reshape((-1,)) - data.intrinsic_targets)
+    return terms | {"loss": terms["loss"] + data.value_weight * error}
 
 
-config = RndConfig(**vars(continuous)).replace(
-    env="MountainCarContinuous-v0",
+def update(learner: ppo_mx.Learner, batch: ppo_mx.Batch) -> None:
+    ppo_mx.ppo_update(learner, batch)
+    novelty = learner.block("novelty", Novelty)
+    for minibatch in learner.minibatches(batch, epochs=1):
+        with autograd.record():
+            loss = novelty(minibatch.next_observations).mean()
+        loss.backward()
+        learner.apply_gradients()
+        learner.log({"novelty": loss})
+
+
+def rnd(config: ppo_mx.Config) -> RndConfig:
+    steps = {"advantage_function": targets, "loss_function": rnd_loss, "update_function": update}
+    return config.extend(RndConfig, network_factory=with_intrinsic_value, **steps)
+
+
+config = rnd(continuous).replace(
+    env="MountainCarContinuous-v0",  # Only the goal pays, and each action has a small cost.
     total_steps=100_000,
     initial_log_std=-1.0,  # With this little noise, chance alone never reaches the goal.
-    scale_rewards=False,  # It would magnify the small cost of each action, which is all that pays at first.
-    network_factory=WithNovelty,
-    advantage_function=targets,
-    loss_function=rnd_loss,
+    scale_rewards=False,  # It would magnify that cost.
+    bonus_weight=5.0,
+    predictor_rate=0.1,  # At the full rate, it would learn this small space at once.
     label="RND",
 )

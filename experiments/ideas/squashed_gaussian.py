@@ -7,6 +7,7 @@ is estimated from a fresh sample, which `Distribution` does by default. Only the
 import math
 from typing import Any
 
+import ppo_mx
 from experiments.hyperparams.pendulum import config as pendulum
 from ppo_mx.distributions import Distribution
 
@@ -35,4 +36,11 @@ class SquashedGaussian(Distribution):
         return gaussian - log_slope
 
 
-config = pendulum.replace(distribution=SquashedGaussian, total_steps=100_000, label="squashed Gaussian")
+def squashed_gaussian(config: ppo_mx.Config) -> ppo_mx.Config:
+    """It takes the place of the config's Gaussian, and so of the settings that shape that."""
+    return config.extend(
+        distribution=SquashedGaussian, action_bounding="clip", state_dependent_std=False, gsde_interval=None
+    )
+
+
+config = squashed_gaussian(pendulum).replace(total_steps=100_000, label="squashed Gaussian")

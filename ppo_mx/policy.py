@@ -3,7 +3,7 @@
 import copy
 import operator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from gymnasium import Space
@@ -16,13 +16,20 @@ from ppo_mx.errors import InputError
 
 if TYPE_CHECKING:  # It imports MXNet.
     from ppo_mx.algorithm.agent import Agent
-    from ppo_mx.run.saved import SavedAgent
+
+
+class Saved(Protocol):
+    """Where a loaded policy gets what needs the run's own code."""
+
+    def config(self) -> Config: ...
+
+    def rebuilt_agent(self, **changes: Any) -> "Agent": ...
 
 
 class Policy:
     """A trained policy, as `ppo_mx.load` returns it. It applies the saved normalisation, and never updates it."""
 
-    def __init__(self, agent: "Agent", step: int, seed: int | None = None, saved: "SavedAgent | None" = None) -> None:
+    def __init__(self, agent: "Agent", step: int, seed: int | None = None, saved: Saved | None = None) -> None:
         self._agent = agent
         self._rng = np.random.default_rng(seed)
         self._saved = saved
@@ -157,14 +164,14 @@ class Policy:
                 imports any `network_factory`.
             allow_missing: Leave those layers of `block` as they are for which the run has no weights.
         """
-        from ppo_mx.export import gluon
+        from ppo_mx.algorithm import to_gluon
 
         if block is not None:
-            gluon.load_weights(block, self._agent, allow_missing)
+            to_gluon.load_weights(block, self._agent, allow_missing)
             return block
         if self._saved is None:
-            return gluon.trained_block(self._agent.copy(with_blocks=True))
-        return gluon.trained_block(self._saved.rebuilt_agent(device="cpu"))
+            return to_gluon.trained_block(self._agent.copy(with_blocks=True))
+        return to_gluon.trained_block(self._saved.rebuilt_agent(device="cpu"))
 
     def block_inputs(self, observations: Any) -> Any:
         """Return observations as the Gluon block takes them: an NDArray, or one for each part, encoded and normalised.
@@ -172,9 +179,9 @@ class Policy:
         Args:
             observations: B observations as the env gives them, in a list or an array.
         """
-        from ppo_mx.export import gluon
+        from ppo_mx.algorithm import to_gluon
 
-        return gluon.block_inputs(self._agent, self._inputs(observations, None))
+        return to_gluon.block_inputs(self._agent, self._inputs(observations, None))
 
     def _next_noise_seed(self) -> int | None:
         """Return the seed of this step's noise, if the distribution holds its noise over several steps."""

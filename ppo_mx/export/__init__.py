@@ -1,1 +1,1 @@
-"""An agent outside ppo_mx: as a Gluon block, or as an ONNX model, which is run against it before it is kept."""
+"""An agent as an ONNX model, which is run against the agent before it is kept."""

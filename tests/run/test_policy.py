@@ -68,6 +68,7 @@ def test_gsde_holds_its_noise_as_in_training():
     assert actions[0] != actions[3]
 
 
+@pytest.mark.slow
 def test_a_deep_copy_keeps_its_weights_and_its_generator(train):
     copies, values = [], []
 

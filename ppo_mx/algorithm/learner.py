@@ -303,7 +303,8 @@ class Learner:
     def copy_network(self, name: str) -> Any:
         """Return a copy of `network` that is saved and never trained, such as a target network.
 
-        The run's first call with this name makes it. Its parameters are in the order of the network's.
+        Args:
+            name: The run's first call with this name makes the copy. Its parameters are in the network's order.
         """
         return self._gluon.copy_network(name)
 
@@ -377,7 +378,11 @@ class Learner:
         return terms
 
     def log(self, terms: Mapping[str, Any]) -> None:
-        """Log each array's mean, or each number. Its column has the mean over this iteration's calls and workers."""
+        """Add columns to the metrics. Each has the mean over this iteration's calls, and over the workers.
+
+        Args:
+            terms: Numbers by name, or arrays whose means are taken.
+        """
         for name, term in terms.items():
             if name not in self._logged:
                 check_metric_name(name, self.config, "A metric")
@@ -426,7 +431,11 @@ class Learner:
             self._gradient_steps += 1
 
     def normalize(self, observations: Any) -> Any:
-        """Return raw observations as a minibatch holds them: NDArrays, whose leading axes have become one of rows."""
+        """Return observations as a minibatch holds them: as NDArrays, with one leading axis of rows.
+
+        Args:
+            observations: Raw, as a batch or a rollout holds them, with any leading axes.
+        """
         return self._gluon.normalize(observations)
 
     # For either kind of update

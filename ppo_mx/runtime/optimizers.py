@@ -271,6 +271,8 @@ def _build_gluon_optimizer(config: Config) -> Any:
         )
     if optimizer.rescale_grad != 1:
         raise InputError("The optimiser has a rescale_grad. Leave it out: it gets a minibatch's mean gradient already.")
+    if optimizer.lr_mult or optimizer.wd_mult:
+        raise InputError("The optimiser has multipliers by name. Set lr_mult and wd_mult on the block's parameters.")
     if not optimizer.wd:
         optimizer.wd = config.weight_decay
     return optimizer

@@ -8,6 +8,7 @@ import ppo_mx
 from helpers import column, toy
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.runtime.engine import mx
+from ppo_mx.run.saved import load_agent
 from toy_envs import Counter, Endless, Toy
 
 STILL = {"learning_rate": 0, "total_steps": 32}
@@ -84,7 +85,7 @@ class SeedLog(Counter):
         return super().reset(seed=seed)
 
 
-def test_evaluations_share_no_seed_with_training_or_each_other(cli, train, monkeypatch):
+def test_evaluations_share_no_seed_with_training_or_each_other(train, monkeypatch):
     def seeds_of(work):
         monkeypatch.setattr(SeedLog, "seeds", ())
         work()
@@ -92,7 +93,7 @@ def test_evaluations_share_no_seed_with_training_or_each_other(cli, train, monke
 
     training = seeds_of(lambda: train(env_factory=SeedLog))
     periodic = seeds_of(lambda: train("evaluated", env_factory=SeedLog, eval_interval=128)) - training
-    final = seeds_of(lambda: cli("evaluate", "run")) - training - periodic
+    final = seeds_of(lambda: load_agent("run").evaluate()) - training - periodic
     assert (len(periodic - {None}), len(final)) == (1, 1)  # An evaluation seeds its first episode.
 
 

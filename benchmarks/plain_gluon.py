@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from statistics import fmean
 
 import ppo_mx
 from benchmarks.measure import preset_config, print_table
@@ -47,8 +48,8 @@ def main() -> None:
         )
         with tempfile.TemporaryDirectory() as run_dir:
             _, *rows = RunFolder(ppo_mx.train(config, run_dir, quiet=True)).metrics.rows()
-        default = sum(row["default"] for row in rows) / len(rows)
-        plain = sum(row["plain"] for row in rows) / len(rows)
+        default = fmean(row["default"] or 0 for row in rows)
+        plain = fmean(row["plain"] or 0 for row in rows)
         table.append([preset, f"{1000 * default:,.0f}", f"{1000 * plain:,.0f}", f"{plain / default:.2f}"])
     print_table(["Preset", "Default update, ms", "Plain Gluon, ms", "Ratio"], table)
 

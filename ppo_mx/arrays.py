@@ -265,6 +265,7 @@ class LossData(Fields):
     """(B, features), from `learner.forward` on an ActorCritic: what the policy's head reads. See `value_features`."""
     value_features: Tensor
     """The same for the value's head. With a shared trunk they are the `features`."""
+    _network: Any  # From `learner.forward`: the second pass that a loss may ask for.
 
 
 class Minibatch(Fields):

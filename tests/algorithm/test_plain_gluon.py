@@ -195,14 +195,14 @@ def decoder():
 
 
 def bonus_hook(rollout, learner):
-    bonus = learner.block("decoder", decoder, "rmsprop")(learner.normalize(rollout.next_observations))
+    bonus = learner.block("decoder", decoder, "mxnet.optimizer:Adam")(learner.normalize(rollout.next_observations))
     rollout.rewards += bonus.asnumpy().reshape(rollout.rewards.shape)
 
 
 def update_with_blocks(learner, batch):
     target = learner.copy_network("target")
-    model = learner.block("decoder", decoder, "rmsprop")
-    head = learner.block("head", lambda: nn.Dense(1))
+    model = learner.block("decoder", decoder, "mxnet.optimizer:Adam")
+    head = learner.block("head", lambda: nn.Dense(2), "soap")
     for minibatch in learner.minibatches(batch):
         with autograd.record():
             data = learner.forward(minibatch)

@@ -14,6 +14,7 @@ from ppo_mx.analysis.statistics import ATARI_3_VAL, ATARI_5, Estimate, Reference
 from ppo_mx.errors import InputError, suggest
 
 MEAN_RETURN = "mean return"
+VALUE = "value"
 RAW_SCALE = "score"
 STALLING_GAME = "DoubleDunk"  # Its random and human scores are so close that stalling alone is far above both.
 RESULT_COLUMNS = ["step", "mean_return", "standard_error", "episodes", "capped", "cut"]
@@ -303,7 +304,7 @@ class Report:
     def _aggregate_table(self) -> pd.DataFrame:
         aggregates = self.aggregates
         cells = [_format_estimate(Estimate(row.value, row.low, row.high)) for row in aggregates.itertuples()]
-        heading = "value"
+        heading = VALUE
         if aggregates["low"].notna().any():
             heading += " [95% interval]"
         return self._lay_out(aggregates.assign(cell=cells), "measure", heading)
@@ -334,6 +335,7 @@ def _move_texts_to_note(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
     key, _, cells = narrow.columns[0].partition(": ")
     if cells:
         narrow.columns = [key, *narrow.columns[1:]]
+    if cells not in ("", VALUE):
         note = f"Cells: {cells}. {note}"
     return narrow, note
 
@@ -483,7 +485,7 @@ def _describe_episodes(seeds: pd.DataFrame) -> str:
         counts = str(episodes.min())
         if episodes.max() > episodes.min():
             counts += f" to {episodes.max()}"
-        text += f", {counts} episodes each"
+        text += ", 1 episode each" if counts == "1" else f", {counts} episodes each"
     capped = seeds["capped"].sum()
     if capped:
         text += f", {capped} of {episodes.sum()} capped"

@@ -384,7 +384,7 @@ def _score_frame(method_of: Mapping[Score, str], task_of: Mapping[Score, str]) -
 def _describe_scores(all_scores: Sequence[Score]) -> dict[Score, str]:
     """Say what each score shows, under which protocol, and which rules set it apart that no such name stands for."""
     texts = {}
-    for scores in split(all_scores, lambda score: score.protocol):
+    for scores in split(all_scores, lambda score: [score.protocol, score.shows]):
         protocol = scores[0].protocol
         varied = differing([score.rules for score in (scores if protocol else all_scores)])
         for score in scores:

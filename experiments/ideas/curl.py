@@ -62,7 +62,7 @@ def curl(config: ppo_mx.Config) -> CurlConfig:
 
 config = curl(discrete).replace(
     env_factory=Catch,
-    total_steps=20_000,
+    total_steps=40_000,
     epsilon=0,
     epochs=4,
     normalize_pictures=False,  # Statistics for each pixel would not move with the image.

@@ -14,7 +14,7 @@ from typing import Any
 from gymnasium.spaces import Discrete, Space
 
 import ppo_mx
-from experiments.hyperparams.discrete import config as discrete
+from experiments.hyperparams.continuous import config as continuous
 from experiments.parts import Encoder, dense_layers
 from ppo_mx.networks import autograd, nd, nn
 
@@ -81,4 +81,11 @@ def icm(config: ppo_mx.Config) -> IcmConfig:
     return config.extend(IcmConfig, rollout_hook=add_curiosity, update_function=update)
 
 
-config = icm(discrete).replace(env="MountainCar-v0", total_steps=60_000, epsilon=0, label="ICM")
+config = icm(continuous).replace(
+    env="MountainCarContinuous-v0",  # Only the goal pays, and each action has a small cost.
+    total_steps=60_000,
+    initial_log_std=-1.0,  # With this little noise, chance alone never reaches the goal.
+    scale_rewards=False,  # It would magnify that cost.
+    curiosity_weight=1.0,
+    label="ICM",
+)

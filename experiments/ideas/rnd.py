@@ -101,7 +101,7 @@ def rnd(config: ppo_mx.Config) -> RndConfig:
 
 config = rnd(continuous).replace(
     env="MountainCarContinuous-v0",  # Only the goal pays, and each action has a small cost.
-    total_steps=100_000,
+    total_steps=60_000,
     initial_log_std=-1.0,  # With this little noise, chance alone never reaches the goal.
     scale_rewards=False,  # It would magnify that cost.
     bonus_weight=5.0,

@@ -83,5 +83,5 @@ def sil(config: ppo_mx.Config) -> SilConfig:
 
 
 config = sil(discrete).replace(
-    env="FrozenLake8x8-v1", env_kwargs={"is_slippery": False}, total_steps=40_000, epsilon=0, epochs=4, label="SIL"
+    env="FrozenLake8x8-v1", env_kwargs={"is_slippery": False}, total_steps=25_000, epsilon=0, epochs=4, label="SIL"
 )

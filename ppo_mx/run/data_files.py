@@ -23,7 +23,7 @@ from ppo_mx.run_folder.folder import RunFolder, expand_path, shipped_agents, wei
 from ppo_mx.run_folder.record import DATA_IN_SETTING
 
 SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/", "/run/")
-CODE_FILE = re.compile(r"\.(pyc?|so)(\.\d+)*$|/RECORD$", re.IGNORECASE)
+CODE_FILE = re.compile(r"\.(pyc?|so)(\.\d+)*$|\.(egg|dist)-info/", re.IGNORECASE)
 
 
 class Opening(NamedTuple):

@@ -59,7 +59,7 @@ def test_sweeps_and_plots_never_pool_two_codes(cli):
     cli("train", "idea.py", "--seed=2", "--run-dir=second")
     cli("plot", "first", "second", "--output=plot.svg")
     texts = [text for text in ElementTree.parse("plot.svg").getroot().itertext() if "seed" in text]
-    assert [(text[:5], text[-8:]) for text in texts] == [("code=", "(1 seed)")] * 2
+    assert [(text.split()[0], "code=" in text, text[-8:]) for text in texts] == [("idea", True, "(1 seed)")] * 2
 
 
 @pytest.mark.slow

@@ -164,7 +164,8 @@ def evaluate(
     def choose(group: Group) -> Arrays:
         before_step()
         if progress:
-            progress.show(sum(each.episodes_ended for each in groups), sum(each.steps for each in groups))
+            episodes_ended = sum(each.episodes_ended for each in groups)
+            progress.show(episodes_ended, sum(quotas), sum(each.steps for each in groups))
         return group.choose(config.eval_deterministic, config.eval_epsilon)
 
     with ranks.sync_errors(), naming_evaluation_errors(), ExitStack() as cleanup:

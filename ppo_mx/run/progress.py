@@ -97,11 +97,10 @@ class ProgressReport:
 class EvaluationProgress:
     """A line each minute of an evaluation. An agent that stalls can take half an hour, which would look like a hang."""
 
-    def __init__(self, episodes: int) -> None:
-        self._episodes = episodes
+    def __init__(self) -> None:
         self._noted_at = monotonic()
 
-    def show(self, episodes_ended: int, steps: int) -> None:
+    def show(self, episodes_ended: int, episodes: int, steps: int) -> None:
         if monotonic() - self._noted_at >= EVALUATION_NOTE_SECONDS:
             self._noted_at = monotonic()
-            say(f"Evaluating: {episodes_ended:,}/{self._episodes:,} episodes ended after {steps:,} steps")
+            say(f"Evaluating: {episodes_ended:,}/{episodes:,} episodes ended after {steps:,} steps")

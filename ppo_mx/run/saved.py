@@ -190,7 +190,7 @@ class SavedAgent:
         threads = config.threads or choose_threads(spaces.observations)
         if evaluates_natively(config):
             threads = 1  # Native envs need the cores more, and the network's rounding would depend on its threads.
-        progress = EvaluationProgress(config.eval_episodes)
+        progress = EvaluationProgress()
         with experiment.code.importable(), limited_threads(threads):
             plan = plan_run(experiment, spaces, share_on_host=0, is_new_run=False)
             with experiment.code.in_use():

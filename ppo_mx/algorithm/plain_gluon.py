@@ -34,7 +34,7 @@ from ppo_mx.runtime import memory
 from ppo_mx.runtime.blocks import copy_block
 from ppo_mx.runtime.engine import Buffer, FlatArrays, mx
 from ppo_mx.runtime.hybrid import Hybrid
-from ppo_mx.runtime.model import _begin_initialization
+from ppo_mx.runtime.model import begin_initialization
 from ppo_mx.runtime.optimizers import MAIN_OPTIMIZER, Optimizers, ShardedOptimizer
 from ppo_mx.runtime.parameters import FlatWeights, ModelParameters, Parameters, checking_parameters
 
@@ -302,7 +302,7 @@ class PlainGluon:
         context = self._agent.model.context
         if parameter.grad_req != "null":
             parameter.grad_req = "add"
-        _begin_initialization(parameter)
+        begin_initialization(parameter)
         parameter.reset_ctx(context)
         if parameter._deferred_init:
             own, contexts, default, data = parameter._deferred_init

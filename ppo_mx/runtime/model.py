@@ -186,7 +186,7 @@ class Model:
         except Exception:
             self.block.hybridize(False)
         for parameter in parameters.values():
-            _begin_initialization(parameter)
+            begin_initialization(parameter)
         inputs = {name: mx.nd.zeros(shape) for name, shape in self._batch_shapes(TRACED_ROWS).items()}
         self.output_names = list(self.call(mx.nd, inputs))
         return {name: parameter.shape for name, parameter in parameters.items() if parameter._data is not None}
@@ -233,7 +233,7 @@ class Model:
             parameter = self.parameters[name]
             parameter.shape = buffer.host.shape
             parameter.grad_req = "null"
-            _begin_initialization(parameter)
+            begin_initialization(parameter)
             parameter._finish_deferred_init()
             weights[name] = parameter.data().asnumpy()
             parameter._data = None  # Free Gluon's copy.
@@ -281,7 +281,7 @@ def _count_layers(graph: Graph) -> int:
     return sum(node.op in ("FullyConnected", "Convolution") for node in graph.nodes())
 
 
-def _begin_initialization(parameter: Any) -> None:
+def begin_initialization(parameter: Any) -> None:
     """Initialise a parameter that its factory has not. By default a matrix is orthogonal, and a vector uniform."""
     if parameter._data is not None or parameter._deferred_init:
         return

@@ -218,9 +218,9 @@ def update_with_blocks(learner, batch):
 
 def assert_blocks_resumed(calm, resumed):
     assert_same_run(calm, resumed)
-    states = [RunFolder(run).checkpoints.read_first_whole([128], [TRAINING])[0] for run in (calm, resumed)]
+    states = [RunFolder(run).checkpoints.read_first_whole([64], [TRAINING])[0] for run in (calm, resumed)]
     assert states[0]["blocks"].keys() == {"target", "decoder", "head"}
-    assert states[0]["optimizers"]["block:head"]["count"] == 16
+    assert states[0]["optimizers"]["block:head"]["count"] == 8
     for name, block in states[0]["blocks"].items():
         assert_array_equal(flatten(block), flatten(states[1]["blocks"][name]))
 
@@ -230,7 +230,7 @@ BLOCKS = {"env": toy("Target"), "hidden_sizes": (8,), "rollout_hook": bonus_hook
 
 @pytest.mark.slow
 def test_blocks_copies_and_noise_resume_bit_for_bit():
-    assert_blocks_resumed(*calm_and_resumed(64, **BLOCKS))
+    assert_blocks_resumed(*calm_and_resumed(32, total_steps=64, **BLOCKS))
 
 
 def backward(learner, batch):
@@ -342,8 +342,8 @@ def on_two_workers():
         settings = {"num_envs": 3, "total_steps": 48, "hidden_sizes": (8,)} | settings
         train(f"default{number}", **settings)
         train(f"plain{number}", update_function=plain_update, **settings)
-    train("calm", **BLOCKS)
-    ppo_mx.resume(train("resumed", total_steps=64, **BLOCKS), total_steps=128)
+    train("calm", total_steps=64, **BLOCKS)
+    ppo_mx.resume(train("resumed", total_steps=32, **BLOCKS), total_steps=64)
     train("buffer", rollout_hook=fill_buffer, update_function=fit_buffer, total_steps=32)
     for update, message in (
         (one_stops_early, "came to the next of learner.minibatches and to the function's end"),

@@ -6,9 +6,9 @@ import pytest
 
 import ppo_mx
 from helpers import column, toy
+from ppo_mx.run.saved import load_agent
 from ppo_mx.run_folder.folder import RunFolder
 from ppo_mx.runtime.engine import mx
-from ppo_mx.run.saved import load_agent
 from toy_envs import Counter, Endless, Toy
 
 STILL = {"learning_rate": 0, "total_steps": 32}

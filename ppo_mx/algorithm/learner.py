@@ -30,6 +30,7 @@ if TYPE_CHECKING:  # They import MXNet, which `import ppo_mx` must not.
     from ppo_mx.runtime import Gradient, Runtime
     from ppo_mx.runtime.optimizers import ShardedOptimizer
 
+MAIN_OPTIMIZER = ""
 FIT_OPTIONS = {
     "epochs": setting_types.CountOrZero,
     "minibatch_size": setting_types.Count,

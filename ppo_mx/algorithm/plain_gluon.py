@@ -15,6 +15,7 @@ from ppo_mx import seeds
 from ppo_mx.algorithm import loss_data
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.architecture import recorded_features
+from ppo_mx.algorithm.learner import MAIN_OPTIMIZER
 from ppo_mx.algorithm.minibatches import rows_in
 from ppo_mx.arrays import (
     OBSERVATIONS,
@@ -35,7 +36,7 @@ from ppo_mx.runtime.blocks import copy_block
 from ppo_mx.runtime.engine import Buffer, FlatArrays, mx
 from ppo_mx.runtime.hybrid import Hybrid
 from ppo_mx.runtime.model import begin_initialization
-from ppo_mx.runtime.optimizers import MAIN_OPTIMIZER, Optimizers, ShardedOptimizer
+from ppo_mx.runtime.optimizers import Optimizers, ShardedOptimizer
 from ppo_mx.runtime.parameters import FlatWeights, ModelParameters, Parameters, checking_parameters
 
 Successors = Callable[[str, Arrays, np.ndarray], np.ndarray]

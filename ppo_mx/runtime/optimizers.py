@@ -20,7 +20,6 @@ from ppo_mx.runtime.engine import FlatArrays, mx
 from ppo_mx.runtime.flat_optimizer import MOMENTS, FlatOptimizer, Weights
 from ppo_mx.runtime.soap import Soap
 
-MAIN_OPTIMIZER = ""
 UNSAVED_ATTRIBUTES = ("lr", "rescale_grad", "param_dict", "_index_update_count", "_all_index_update_counts")
 """The attributes of a Gluon optimiser that we set ourselves."""
 NUMPY_MARK = "numpy:"

@@ -7,7 +7,7 @@ validation:
   unrecognized_links: warn
 nav:
   - index.md
-  - Using it: [tutorial.md, recipes.md, ideas.md, envs.md, commands.md, python.md, scaling.md, migrating.md]
+  - Using it: [tutorial.md, recipes.md, watching.md, atari.md, ideas.md, envs.md, commands.md, python.md, scaling.md, migrating.md]
   - Looking things up: [settings.md, reference.md, algorithm.md, run-folder.md]
   - Figures: [results.md, speed.md]
   - code.md

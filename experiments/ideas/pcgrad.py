@@ -31,6 +31,8 @@ def update(learner: ppo_mx.Learner, batch: ppo_mx.Batch) -> None:
         with autograd.record():
             data = learner.forward(minibatch)
             terms = learner.loss(data)
+            if "value_loss" not in terms:
+                raise ppo_mx.InputError('PCGrad needs a loss_function that has a term "value_loss".')
             value_loss = (data.value_weight * terms["value_loss"]).mean()
             policy_loss = terms["loss"].mean() - value_loss
         policy_loss.backward(retain_graph=True)

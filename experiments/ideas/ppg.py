@@ -53,6 +53,7 @@ def ppg(config: ppo_mx.Config) -> PpgConfig:
         update_function=update,
         phase_iterations=config.auxiliary_interval or PpgConfig.phase_iterations,
         auxiliary_interval=None,
+        baseline="critic",
     )
 
 

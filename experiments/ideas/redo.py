@@ -38,10 +38,12 @@ def hidden_layers(learner: ppo_mx.Learner) -> dict[str, Layer]:
     trunks = {"trunk": ("_memory", ["policy_head", "value_head"])}
     if learner.network.value_trunk is not None:
         trunks = {"trunk": ("_memory", ["policy_head"]), "value_trunk": ("_value_memory", ["value_head"])}
+    weights = learner.weights()
     found = {}
     for name, (memory, heads) in trunks.items():
-        readers = fnmatch.filter(learner.weights(), f"network.{memory}.*i2h_weight")
-        readers = readers or [f"network.{head}.weight" for head in heads]
+        readers = fnmatch.filter(weights, f"network.{memory}.*i2h_weight")
+        if not readers:  # A central critic leaves the value's head without weights.
+            readers = [f"network.{head}.weight" for head in heads if f"network.{head}.weight" in weights]
         trunk = getattr(learner.network, name)
         if hasattr(trunk, "dense"):  # That of an observation in parts has its dense layers here.
             name, trunk = f"{name}.dense", trunk.dense

@@ -146,6 +146,7 @@ def test_two_ideas_on_atari_keep_their_flags_on_two_workers_and_resume(cli):
     assert (config["proximal_decay"], config["frame_skip"]) == (0.5, 3)
 
 
+@pytest.mark.slow
 def test_no_idea_replaces_the_code_of_another():
     def code_of(config):
         chosen = {name: getattr(config, name) for name in (*USER_FUNCTIONS, "network_factory", "distribution")}
@@ -191,6 +192,7 @@ def test_two_ideas_cannot_share_the_name_of_a_setting():
         ("curriculum", {"env_factory": None}, "have an attribute 'start'"),
         ("kickstart", {"env": "Acrobot-v1"}, "takes a batch"),
         ("lagrangian", {"env_factory": None}, "cost"),
+        ("pcgrad", {"loss_function": pqn.q_loss}, "value_loss"),
         ("reward_head", {"env": "Pendulum-v1"}, "needs Discrete actions"),
         ("pqn", {"env": "Pendulum-v1"}, "[Dd]iscrete actions"),
     ],
@@ -222,6 +224,12 @@ def test_an_idea_changes_the_policy_on_a_dict_with_memory_masks_and_gsde(name, t
     assert np.abs(on - off).max() > 1e-5
 
 
+def test_ppg_takes_the_place_of_a_presets_phase_and_fitted_baseline():
+    config = add("ppg", tiny(auxiliary_interval=8, baseline="fitted"))
+    assert (config.phase_iterations, config.auxiliary_interval, config.baseline) == (8, None, "critic")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"vector_env": "gymnasium", "horizon": 64}, {"paths": 3}], ids=str)
 def test_rnd_trains_where_some_rows_take_no_step(settings):
     def count_idle(rollout):

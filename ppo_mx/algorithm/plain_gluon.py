@@ -15,7 +15,6 @@ from ppo_mx import seeds
 from ppo_mx.algorithm import loss_data
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.architecture import recorded_features
-from ppo_mx.algorithm.learner import MAIN_OPTIMIZER
 from ppo_mx.algorithm.minibatches import rows_in
 from ppo_mx.arrays import (
     OBSERVATIONS,
@@ -41,8 +40,8 @@ from ppo_mx.runtime.parameters import FlatWeights, ModelParameters, Parameters, 
 
 Successors = Callable[[str, Arrays, np.ndarray], np.ndarray]
 """Returns the raw observation, or the part of that name, which followed those rows of the samples."""
-NETWORK = MAIN_OPTIMIZER
-"""The network's name among the blocks."""
+NETWORK = ""
+"""The network's name among the blocks, and the key of its optimiser."""
 
 
 class Network(mx.gluon.Block):
@@ -538,7 +537,7 @@ class PlainGluon:
 
     def _optimizer_of(self, name: str) -> ShardedOptimizer:
         if name == NETWORK:
-            return self._optimizers[MAIN_OPTIMIZER]
+            return self._optimizers[NETWORK]
         key = f"block:{name}"
         parameters = self._parameters[name]
         shapes = parameters.trained_shapes()

@@ -2,12 +2,12 @@ import numpy as np
 import onnxruntime
 import pytest
 from gymnasium import spaces
-from mpe2 import simple_spread_v4
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import turn_based_aec_to_parallel
 
 import ppo_mx
-from helpers import assert_same_run, column, stop_at
+from helpers import assert_same_run, column, needs_python_3_11, stop_at
+from ppo_mx.config.references import resolve
 from toy_teams import Relay, RelayWithState
 from two_workers import calm_and_resumed
 
@@ -62,6 +62,7 @@ def test_a_resume_is_exact(settings):
     assert_same_run(*calm_and_resumed(40, num_envs=3, horizon=7, **settings))
 
 
+@needs_python_3_11
 def test_a_real_env(cli, train):
     settings = {"env_factory": "mpe2.simple_spread_v4:parallel_env", "central_critic": True, "total_steps": 288}
     run = train(**settings, callbacks=stop_at(100))
@@ -111,8 +112,12 @@ class NoSpaces(ParallelEnv):
     ("settings", "message"),
     [
         ({"env_factory": Uneven}, "'late' has Discrete.4.. Give them the same spaces"),
-        ({"env_factory": "mpe2.simple_spread_v4:env"}, "turn-based env"),
-        ({"env_factory": lambda: turn_based_aec_to_parallel(simple_spread_v4.env())}, "ignores all actions but one"),
+        pytest.param({"env_factory": "mpe2.simple_spread_v4:env"}, "turn-based env", marks=needs_python_3_11),
+        pytest.param(
+            {"env_factory": lambda: turn_based_aec_to_parallel(resolve("mpe2.simple_spread_v4:env")())},
+            "ignores all actions but one",
+            marks=needs_python_3_11,
+        ),
         ({"env_factory": ParallelEnv}, "no possible_agents"),
         pytest.param({"env_factory": NoSpaces}, "needs the methods", marks=pytest.mark.filterwarnings("ignore:Your")),
         (paying("early", 3), "paid the agent 'early' while it was out of play"),

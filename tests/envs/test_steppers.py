@@ -129,6 +129,8 @@ def play(env, action):
     ("config", "make_reference", "action"), [*stairs_cases(9), *stairs_cases(3), *cartpole_cases(), *qbert_cases()]
 )
 def test_the_log_an_evaluation_and_a_plain_loop_agree(config, make_reference, action):
+    if config.vector_env == "envpool":
+        pytest.importorskip("envpool")  # It needs Python 3.11.
     reference = make_reference()
     expected = play(reference, action)
     network = functools.partial(Always, action=action, action_count=int(reference.action_space.n))

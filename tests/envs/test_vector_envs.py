@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import ppo_mx
 from frozen_presets.cartpole import config as cartpole
-from helpers import TINY_FLAGS, assert_same_run, collect, collecting, column, stop_at, tiny
+from helpers import TINY_FLAGS, assert_same_run, collect, collecting, column, needs_python_3_11, stop_at, tiny
 from ppo_mx import errors
 from ppo_mx.envs.make import time_limit
 from ppo_mx.run_folder.folder import RunFolder
@@ -55,7 +55,7 @@ def test_workers_share_a_vector_env_and_a_resume_says_that_episodes_begin_afresh
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["gymnasium", "envpool"])
+@pytest.mark.parametrize("kind", ["gymnasium", pytest.param("envpool", marks=needs_python_3_11)])
 def test_cartpole_is_learned_by_its_id(cli, kind):
     run = ppo_mx.train(cartpole.replace(vector_env=kind, total_steps=25_000, eval_interval=0), "run", quiet=True)
     assert column(run, "return", "episodes") == column(run, "length", "episodes")
@@ -72,6 +72,7 @@ def pool(num_envs):
     return gym.wrappers.vector.RecordEpisodeStatistics(envpool.make("Pendulum-v1", "gymnasium", num_envs=num_envs))
 
 
+@needs_python_3_11
 def test_the_runs_seed_reaches_a_pool_from_a_factory(train):
     def first_observations(seed):
         with collecting(tiny(env_factory=pool, seed=seed)) as (collector, _):
@@ -127,9 +128,21 @@ def wrapped(wrapper, *arguments):
             },
             "Use --scale-rewards",
         ),
-        ({"vector_env": "envpool", "env": "CartPol-v1"}, "EnvPool has no env 'CartPol-v1'. Did you mean CartPole-v1"),
-        ({"vector_env": "envpool", "env_kwargs": {"wind": 1}}, "does not take these env_kwargs"),
-        ({"vector_env": "envpool", "env": "Pong-v5", "env_kwargs": {"reward_clip": True}}, "hides the raw score"),
+        pytest.param(
+            {"vector_env": "envpool", "env": "CartPol-v1"},
+            "EnvPool has no env 'CartPol-v1'. Did you mean CartPole-v1",
+            marks=needs_python_3_11,
+        ),
+        pytest.param(
+            {"vector_env": "envpool", "env_kwargs": {"wind": 1}},
+            "does not take these env_kwargs",
+            marks=needs_python_3_11,
+        ),
+        pytest.param(
+            {"vector_env": "envpool", "env": "Pong-v5", "env_kwargs": {"reward_clip": True}},
+            "hides the raw score",
+            marks=needs_python_3_11,
+        ),
         ({"vector_env": "gymnasium", "env": "Acrobot-v1"}, "no vector entry point"),
         (
             {"vector_env": "gymnasium", "env_wrappers": "TimeLimit(max_episode_steps=5)"},
@@ -197,6 +210,7 @@ def test_an_env_that_has_played_its_episodes_waits_for_the_others(train, mode):
 
 
 @pytest.mark.slow
+@needs_python_3_11
 def test_a_pools_stand_in_bounds_fit_gymnasiums_own(train):
     run = train(env="LunarLander-v3", vector_env="envpool", total_steps=1)
     assert ppo_mx.evaluate(run, episodes=1, vector_env="none", max_steps=5)["lengths"] == [5]

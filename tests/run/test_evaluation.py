@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ppo_mx
-from helpers import column, run_process, saved_steps, toy
+from helpers import column, needs_python_3_11, run_process, saved_steps, toy
 from ppo_mx.run_folder.folder import RunFolder
 from toy_envs import Toy
 
@@ -44,7 +44,12 @@ def vector_with_a_limit(num_envs):
     [
         ({"env_factory": PaysAtTheEnd, "env_wrappers": "TimeLimit(max_episode_steps=20)"}, 1, 0),
         ({"env_factory": vector_with_a_limit, "num_envs": 1}, 1, 0),
-        ({"env": "MountainCar-v0", "vector_env": "envpool", "env_kwargs": {"max_episode_steps": 20}}, -20, 0),
+        pytest.param(
+            {"env": "MountainCar-v0", "vector_env": "envpool", "env_kwargs": {"max_episode_steps": 20}},
+            -20,
+            0,
+            marks=needs_python_3_11,
+        ),
         ({"env_kwargs": {"max_episode_steps": 7}, "vector_env": "gymnasium"}, 7, 0),
         ({"env_factory": PaysAtTheEnd}, 0, 1),
     ],

@@ -23,6 +23,8 @@ def outputs_on_a_ramp(run):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_it_answers_and_reports_as_it_did_and_resumes_whole(cli, name):
+    if name == "team":
+        pytest.importorskip("mpe2")  # It needs Python 3.11.
     assert outputs_on_a_ramp(SAMPLES / name) == pytest.approx(EXPECTED[name]["outputs"], rel=1e-3, abs=1e-4)
     assert f"{EXPECTED[name]['score']:,.1f} +-" in cli("report", SAMPLES / name, "--each-run").out
     outcome = cli("resume", shutil.copytree(SAMPLES / name, "run"))

@@ -1,6 +1,7 @@
 """What many tests need: tiny configs, a look inside run folders, and ppo-mx in a process of its own."""
 
 import subprocess
+import sys
 import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -35,6 +36,7 @@ TINY_FLAGS = [f"--{name}={value}" for name, value in TINY.items()]
 VECTORS = spaces.Box(-1, 1, (3,), np.float32)
 FRAMES = spaces.Box(0, 255, (4, 44, 44), np.uint8)
 TWO_ACTIONS = spaces.Discrete(2)
+needs_python_3_11 = pytest.mark.skipif(sys.version_info < (3, 11), reason="EnvPool and mpe2 need Python 3.11")
 needs_bfloat16 = pytest.mark.skipif("avx512bw" not in cpu_flags(), reason="bfloat16 needs AVX-512")
 
 

@@ -1,4 +1,3 @@
-import importlib
 
 import numpy as np
 import pytest
@@ -139,10 +138,12 @@ def test_the_default_network_sees_every_corner(size, in_dict):
     assert values[1:].all()
 
 
-@pytest.mark.parametrize("preset", ["atari", "atari_fast", "breakout", "pong"])
-def test_no_preset_is_padded(preset):
-    config = importlib.import_module(f"experiments.hyperparams.{preset}").config
-    top, bottom, left, right = config.crop
-    space = spaces.Box(0, 255, (4, config.frame_height - top - bottom, config.frame_width - left - right), np.uint8)
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [(84, {}), (60, {}), (68, {"conv_filters": (32, 32), "conv_kernels": (8, 4), "conv_strides": (4, 2)})],
+)
+def test_the_presets_sizes_are_not_padded(size, settings):
+    config = ppo_mx.Config(**settings)
+    space = spaces.Box(0, 255, (4, size, size), np.uint8)
     graphs = [Agent(config, Spaces(space, TWO_ACTIONS, config), pads_images=pads).model.graph() for pads in (0, 1)]
     assert graphs[0] == graphs[1]

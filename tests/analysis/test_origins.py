@@ -30,8 +30,8 @@ def test_every_evaluation_is_kept_and_says_what_it_shows(cli, train):
     best = np.mean([ppo_mx.evaluate(run, checkpoint="best")["mean_return"] for run in runs])
     ppo_mx.evaluate(runs[0], max_steps=3)
     assert means(cli, "runs") == {
-        ("ppo", "evaluation of the last weights (eval_max_steps=10000)"): (last, 2),
-        ("ppo", "evaluation of the best checkpoint (eval_max_steps=10000)"): (best, 2),
+        ("ppo", "evaluation of the last weights (eval_max_steps=none)"): (last, 2),
+        ("ppo", "evaluation of the best checkpoint (eval_max_steps=none)"): (best, 2),
         ("ppo", "evaluation of the last weights (eval_max_steps=3)"): (3, 1),
     }
     many = [ppo_mx.evaluate(run, episodes=count)["mean_return"] for run in runs for count in (9, 2)][::2]
@@ -43,7 +43,7 @@ def test_a_score_of_other_weights_is_left_out(cli, train):
     (second / "score.json").write_text(json.dumps(ppo_mx.evaluate(first)))
     assert "score.json is of weights that are neither" in cli("report", "runs").out
     assert {shows: seeds for (_, shows), (_, seeds) in means(cli, "runs").items()} == {
-        "evaluation of the last weights (eval_deterministic=true, eval_epsilon=0, eval_max_steps=10000)": 1,
+        "evaluation of the last weights (eval_deterministic=true, eval_epsilon=0)": 1,
         "last training episodes": 1,
     }
 
@@ -186,7 +186,8 @@ def test_a_constant_that_a_script_has_set_reaches_every_process(cli):
         "ppo_mx.train(config, 'runs/plain')\npaid.BONUS = 100\nppo_mx.train(config.replace(seed=2), 'runs/raised')\n"
         "print(ppo_mx.evaluate('runs/plain', env_workers=0)['mean_return'], paid.BONUS)"
     )
-    assert run_process(sys.executable, "script.py").stdout == "17.0 100\n"
+    result = run_process(sys.executable, "script.py")
+    assert result.stdout == "17.0 100\n", result.stderr
     assert (
         column("runs/raised", "return_mean")[-1] == ppo_mx.evaluate("runs/raised", env_workers=0)["mean_return"] == 1700
     )

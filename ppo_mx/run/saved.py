@@ -37,7 +37,7 @@ from ppo_mx.run_folder.checkpoints import (
 from ppo_mx.run_folder.folder import CONFIG, MODULES, PathLike, RunFolder
 from ppo_mx.run_folder.record import differing_names
 
-PLAY_SETTINGS = ("eval_episodes", "info_keys", "threads", "watch")
+PLAY_SETTINGS = ("env_workers", "eval_episodes", "info_keys", "threads", "watch")
 """What bears on an evaluation besides the task, the protocol and the seed."""
 
 

@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 
 from helpers import FRAMES, TWO_ACTIONS, VECTORS, new_agent, tiny
-from ppo_mx import InputError, load
+from ppo_mx import Config, InputError, load
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.architecture import recorded_features
 from ppo_mx.envs.spaces import Spaces
@@ -143,7 +143,7 @@ def test_the_default_network_sees_every_corner(size, in_dict):
     [(84, {}), (60, {}), (68, {"conv_filters": (32, 32), "conv_kernels": (8, 4), "conv_strides": (4, 2)})],
 )
 def test_the_presets_sizes_are_not_padded(size, settings):
-    config = ppo_mx.Config(**settings)
+    config = Config(**settings)
     space = spaces.Box(0, 255, (4, size, size), np.uint8)
     graphs = [Agent(config, Spaces(space, TWO_ACTIONS, config), pads_images=pads).model.graph() for pads in (0, 1)]
     assert graphs[0] == graphs[1]

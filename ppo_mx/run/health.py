@@ -6,9 +6,6 @@ from typing import NamedTuple
 
 from ppo_mx.run_folder.files import Row
 
-WINDOW = 5
-"""A threshold applies to the median of this many iterations, so that one odd update raises no alarm."""
-
 
 class Symptom(NamedTuple):
     """A metric that has passed its threshold, and what that means."""
@@ -21,6 +18,8 @@ class Symptom(NamedTuple):
     advice: str
     watched_share: float = 1.0
     """The first part of total_steps, in which it counts."""
+    window: int = 5
+    """The threshold applies to the median of this many iterations, so that an odd update raises no alarm."""
 
     def is_shown_by(self, value: float) -> bool:
         if self.side == "below":
@@ -31,7 +30,7 @@ class Symptom(NamedTuple):
 DEAD_NETWORK = Symptom(
     "value_std",
     "below",
-    1e-6,
+    1e-4,
     "the network gives every observation the same value",
     "Try a lower learning_rate. If it was so from the start, check that the observations differ.",
 )
@@ -41,6 +40,14 @@ LARGE_UPDATES = Symptom(
     1.0,
     "each update replaces the policy with a very different one",
     "Try a lower learning_rate, or fewer epochs.",
+)
+WRECKING_UPDATE = Symptom(
+    "policy_kl",
+    "above",
+    5.0,
+    "one update has all but ruled out the actions that the policy took",
+    "Try a lower learning_rate.",
+    window=1,
 )
 COLLAPSED_ENTROPY = Symptom(
     "entropy",
@@ -57,10 +64,12 @@ class HealthCheck:
 
     def __init__(self, total_steps: int, has_discrete_actions: bool) -> None:
         symptoms = [DEAD_NETWORK, LARGE_UPDATES]
-        if has_discrete_actions:  # A density's entropy has no floor, and passes 0 in healthy runs.
-            symptoms.append(COLLAPSED_ENTROPY)
+        if has_discrete_actions:  # A narrow density has a low entropy and large KLs in healthy runs.
+            symptoms += [WRECKING_UPDATE, COLLAPSED_ENTROPY]
         self._total_steps = total_steps
-        self._recent: dict[Symptom, deque[float]] = {symptom: deque(maxlen=WINDOW) for symptom in symptoms}
+        self._recent: dict[Symptom, deque[float]] = {}
+        for symptom in symptoms:
+            self._recent[symptom] = deque(maxlen=symptom.window)
 
     def notes(self, metrics: Row) -> list[str]:
         """Take an iteration's metrics, and return a note for each symptom that shows for the first time."""
@@ -71,7 +80,7 @@ class HealthCheck:
             if value is None or step > symptom.watched_share * self._total_steps:
                 continue
             recent.append(value)
-            if len(recent) == WINDOW and symptom.is_shown_by(median(recent)):
+            if len(recent) == symptom.window and symptom.is_shown_by(median(recent)):
                 del self._recent[symptom]
                 evidence = f"{symptom.metric} is {median(recent):.2g}, {symptom.side} {symptom.threshold:g}"
                 notes.append(f"Warning at step {step:,}: {symptom.meaning} ({evidence}). {symptom.advice}")

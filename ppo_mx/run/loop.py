@@ -18,7 +18,7 @@ from ppo_mx.run.evaluation import Evaluation, describe_score, evaluate
 from ppo_mx.run.health import HealthCheck
 from ppo_mx.run.interrupts import Interrupts
 from ppo_mx.run.planning import RunPlan, TrainingJob
-from ppo_mx.run.progress import ProgressReport
+from ppo_mx.run.progress import EvaluationProgress, ProgressReport
 from ppo_mx.run.published import published_curves
 from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.files import Row
@@ -138,6 +138,9 @@ class TrainingLoop:
 
     def _evaluate(self) -> Evaluation:
         env_state = self._ranks.gather(self._ppo.envs.state()[0].get("env_state", []))[0]
+        progress = None
+        if self._ranks.is_leader and not self._job.quiet:
+            progress = EvaluationProgress()
         return evaluate(
             self._ppo.agent,
             self._plan.experiment,
@@ -146,6 +149,7 @@ class TrainingLoop:
             env_state,
             self._ranks,
             self._interrupts.check,
+            progress,
         )
 
     def _call_back(self, metrics: dict[str, Any], evaluation: Evaluation | None, is_last: bool) -> bool:

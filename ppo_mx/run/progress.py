@@ -62,6 +62,8 @@ class ProgressReport:
         diagnostics = [
             text.format(metrics[name]) for name, text in DIAGNOSTICS.items() if metrics.get(name) is not None
         ]
+        if metrics.get("epsilon"):
+            score += f"  epsilon {metrics['epsilon']:.2g}"
         speed = self._describe_speed(step)
         if self._live:
             heading = Table.grid(padding=(0, 1))

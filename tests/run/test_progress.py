@@ -122,6 +122,25 @@ def test_a_symptom_is_named_once_and_only_if_it_lasts(metric, well, sick):
     assert re.fullmatch(rf"Warning at step 8: .*\({metric} is {sick}, .*learning_rate.*", note)
 
 
+def test_one_update_that_wrecks_a_discrete_policy_is_named():
+    (note,) = notes_of("policy_kl", [0.01, 7.3, 0.01, 6.2])
+    assert note.startswith("Warning at step 2: one update")
+    assert notes_of("policy_kl", [0.01, 7.3, 0.01], has_discrete_actions=False) == []
+
+
+def test_a_line_shows_an_epsilon_above_zero(capsys):
+    ProgressReport(Config(total_steps=1000), [], quiet=False).show(METRICS | {"epsilon": 0.987}, logged=True)
+    assert "return 31.0  epsilon 0.99  entropy" in capsys.readouterr().err
+
+
+def test_a_long_evaluation_within_a_run_says_that_it_is_going_on(cli, monkeypatch):
+    monkeypatch.setattr("ppo_mx.run.progress.EVALUATION_NOTE_SECONDS", 0)
+    assert (
+        "Evaluating: 0/1 episodes"
+        in cli("train", "discrete", *TINY_FLAGS, "--eval-interval=999", "--eval-episodes=1").err
+    )
+
+
 def test_low_entropy_is_healthy_late_in_a_run_and_in_a_density():
     assert notes_of("entropy", [1] * 20 + [0] * 80, total_steps=100) == []
     assert notes_of("entropy", [-1] * 20, has_discrete_actions=False) == []
@@ -142,5 +161,5 @@ def test_a_dead_network_is_named_while_epsilon_hides_it(cli):
 
 def test_the_manual_states_each_threshold():
     page = (ROOT / "docs/watching.md").read_text()
-    for symptom in (health.DEAD_NETWORK, health.LARGE_UPDATES, health.COLLAPSED_ENTROPY):
+    for symptom in (health.DEAD_NETWORK, health.LARGE_UPDATES, health.WRECKING_UPDATE, health.COLLAPSED_ENTROPY):
         assert f"`{symptom.metric}` {symptom.side} {symptom.threshold:g}" in page

@@ -353,8 +353,15 @@ def _is_users_source(file: str, may_be_preset: bool = False) -> bool:
 
 
 def _users_modules() -> list[LoadedModule]:
-    modules = [module for module in list(sys.modules.values()) if _is_users_source(_file_of(module), True)]
-    return [loaded_module(module) for module in modules]
+    """Return every loaded module of the user's."""
+    found = []
+    for module in list(sys.modules.values()):
+        file = _file_of(module)
+        if file.startswith(LIBRARY_FOLDERS):  # as thousands are, so this quick test comes first
+            continue
+        if _is_users_source(file, may_be_preset=True):
+            found.append(loaded_module(module))
+    return found
 
 
 def _is_package(file: str) -> bool:

@@ -1,4 +1,4 @@
-"""Run folders of format 3, stopped halfway. Every release loads and resumes them, so they are never regenerated."""
+"""Run folders of formats 3 and 4, stopped halfway. Every release loads and resumes them, so they are never regenerated."""
 
 import json
 import shutil
@@ -11,8 +11,11 @@ import ppo_mx
 from helpers import column
 from ppo_mx.run_folder.folder import RunFolder
 
-SAMPLES = Path(__file__).parents[1] / "format_3"
-EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
+TESTS = Path(__file__).parents[1]
+EXPECTED = {}
+for folder in ("format_3", "format_4"):
+    for name, expected in json.loads((TESTS / folder / "expected.json").read_text()).items():
+        EXPECTED[f"{folder}/{name}"] = expected
 
 
 def outputs_on_a_ramp(run):
@@ -23,19 +26,21 @@ def outputs_on_a_ramp(run):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_it_answers_and_reports_as_it_did_and_resumes_whole(cli, name):
-    if name == "team":
+    if name == "format_3/team":
         pytest.importorskip("mpe2")  # It needs Python 3.11.
-    assert outputs_on_a_ramp(SAMPLES / name) == pytest.approx(EXPECTED[name]["outputs"], rel=1e-3, abs=1e-4)
-    assert f"{EXPECTED[name]['score']:,.1f} +-" in cli("report", SAMPLES / name, "--each-run").out
-    outcome = cli("resume", shutil.copytree(SAMPLES / name, "run"))
+    assert outputs_on_a_ramp(TESTS / name) == pytest.approx(EXPECTED[name]["outputs"], rel=1e-3, abs=1e-4)
+    assert f"{EXPECTED[name]['score']:,.1f} +-" in cli("report", TESTS / name, "--each-run").out
+    outcome = cli("resume", shutil.copytree(TESTS / name, "run"))
     assert (outcome.status, "Fresh episodes" in outcome.err) == (0, False)
     assert column("run", "loss") == pytest.approx(EXPECTED[name]["losses"], rel=5e-3, abs=1e-4)
 
 
-def test_its_constants_its_history_and_its_waiting_rollouts_are_kept():
-    run = Path(shutil.copytree(SAMPLES / "constant_and_auxiliary", "run"))
+@pytest.mark.parametrize("folder", ["format_3", "format_4"])
+def test_its_constants_its_history_and_its_waiting_rollouts_are_kept(folder):
+    run = Path(shutil.copytree(TESTS / folder / "constant_and_auxiliary", "run"))
     record = RunFolder(run).read_record()
-    assert (record.method["constants"], record.library) == ({"sample.BONUS": "100"}, "unknown")
+    assert record.method["constants"] == {"sample.BONUS": "100"}
+    assert (record.library == "unknown") == (folder == "format_3")
     assert record.method["changes"] == [{"step": 32, "values": {"total_steps": 128}, "before": {"total_steps": 32}}]
     score = ppo_mx.evaluate(run)
     assert (score["mean_return"], score["origin"]["changed_files"]) == (100 * score["mean_length"], {})

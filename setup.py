@@ -11,7 +11,7 @@ EXTRAS = {
     "tensorboard": ["tensorboardX>=2.6"],
     "wandb": ["wandb>=0.32"],
     "tune": ["optuna>=4.7,<5", "matplotlib>=3.8", "pandas>=2.1", "scipy>=1.15"],
-    "agents": ["pettingzoo>=1.25", "mpe2>=1.2; python_version >= '3.11'"],
+    "agents": ["pettingzoo>=1.25", "mpe2>=1.2; python_version >= '3.11'", "mpe2>=1.1.1"],
     "minigrid": ["minigrid>=3.1"],
     # MXNet's exporter uses onnx.mapping, which 1.19 removed.
     "onnx": ["onnx>=1.16,<1.19", "onnxruntime>=1.22"],

@@ -10,8 +10,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("helpers", "two_workers")
 
 import ppo_mx  # noqa: E402
+import toy_envs  # noqa: E402
 from command import main  # noqa: E402
 from helpers import VECTORS, tiny  # noqa: E402
+from ppo_mx.config import constants  # noqa: E402
+from ppo_mx.run import planning  # noqa: E402
 from toy_envs import Configurable  # noqa: E402
 
 
@@ -30,12 +33,21 @@ def forget_modules_in(folder):
             sys.modules.pop(name.partition(".")[0], None)  # Its package may have no file.
 
 
+def forget_the_toys_past():
+    """Otherwise one test's state or data would send all later evaluations to a child process."""
+    planning._files_that_read_data.clear()
+    toys = constants.loaded_module(toy_envs)
+    constants.set_constants(toy_envs, {name: change.before for name, change in toys.state_changes.items()})
+    toys.state_changes.clear()
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
     forget_modules_in(tmp_path)
+    forget_the_toys_past()
 
 
 @pytest.fixture

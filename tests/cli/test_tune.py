@@ -57,7 +57,10 @@ def test_a_study_survives_a_kill_a_twin_and_failures_and_finds_the_best(cli):
         ("1", "complete", "6.0"),
         ("2", "complete", "3.0"),
     }
-    assert ({row["state"] for row in trials()} >= {"fail", "complete"}, len(list(Path("study").glob("final-*/")))) == (
+    assert (
+        {row["state"] for row in trials()} >= {"fail", "complete"},
+        len(list(Path("study").glob("final-*/config.json"))),
+    ) == (
         True,
         2,
     )

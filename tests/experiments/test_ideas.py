@@ -517,7 +517,7 @@ def test_an_idea_is_swept_over_its_own_setting(cli):
     flags = ["--seeds=1", "--grid", "dual-clip", "2", "3,2", "--sweep-dir=sweep"]
     Path("dual.py").write_text(inspect.getsource(dual_clip).replace("experiments.hyperparams", "frozen_presets"))
     assert cli("sweep", "dual.py", *TINY_FLAGS, *flags).status == 0
-    assert [column(run, "dual_clip")[0] for run in sorted(Path("sweep").glob("*seed*/"))] == [2, 3]
+    assert [column(file.parent, "dual_clip")[0] for file in sorted(Path("sweep").glob("*seed*/config.json"))] == [2, 3]
 
 
 def test_the_manuals_update_in_plain_gluon_is_the_default_one(train):

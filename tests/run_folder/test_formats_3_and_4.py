@@ -1,4 +1,4 @@
-"""Run folders of formats 3 and 4, stopped halfway. Every release loads and resumes them, so they are never regenerated."""
+"""Run folders of formats 3 and 4, stopped halfway. Every release loads and resumes them, so never regenerate them."""
 
 import json
 import shutil
@@ -27,7 +27,7 @@ def outputs_on_a_ramp(run):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_it_answers_and_reports_as_it_did_and_resumes_whole(cli, name):
     if name == "format_3/team":
-        pytest.importorskip("mpe2")  # It needs Python 3.11.
+        pytest.importorskip("mpe2.simple_spread_v4")  # It needs Python 3.11.
     assert outputs_on_a_ramp(TESTS / name) == pytest.approx(EXPECTED[name]["outputs"], rel=1e-3, abs=1e-4)
     assert f"{EXPECTED[name]['score']:,.1f} +-" in cli("report", TESTS / name, "--each-run").out
     outcome = cli("resume", shutil.copytree(TESTS / name, "run"))

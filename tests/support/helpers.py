@@ -36,7 +36,7 @@ TINY_FLAGS = [f"--{name}={value}" for name, value in TINY.items()]
 VECTORS = spaces.Box(-1, 1, (3,), np.float32)
 FRAMES = spaces.Box(0, 255, (4, 44, 44), np.uint8)
 TWO_ACTIONS = spaces.Discrete(2)
-needs_python_3_11 = pytest.mark.skipif(sys.version_info < (3, 11), reason="EnvPool and mpe2 need Python 3.11")
+needs_python_3_11 = pytest.mark.skipif(sys.version_info < (3, 11), reason="EnvPool and mpe2 1.2 need Python 3.11")
 needs_bfloat16 = pytest.mark.skipif("avx512bw" not in cpu_flags(), reason="bfloat16 needs AVX-512")
 
 

@@ -52,7 +52,7 @@ setup(
         "ale-py>=0.12.1,<0.13",
         "opencv-python-headless>=4.8",
         "cloudpickle>=2",
-        "psutil>=5.9",
+        "psutil>=6",
         "pydantic>=2.7,<3",
         "rich>=13",
         "safetensors>=0.4",

@@ -45,4 +45,4 @@ Trackers(["tensorboard"], RunFolder({str(tmp_path)!r}), {{}}).close({{}})
 """
     result = run_process(sys.executable, "-c", program)
     assert result.returncode == 0
-    assert re.search("^The tracker tensorboard failed.*File too large", result.stderr, re.MULTILINE)
+    assert re.search("The tracker tensorboard failed.*File too large", result.stderr)  # Its thread prints too.

@@ -61,8 +61,8 @@ def share_a_sweep(
     statuses.append(start(f"--sweep-dir={calm}").wait())
     if any(statuses):
         raise RuntimeError((folder / "log").read_text())
-    runs = [config.parent for config in calm.glob("seed=*/config.json")]
-    identical = sum(_final_files(run) == _final_files(shared / run.name) for run in runs)
+    folders = [config.parent for config in calm.glob("seed=*/config.json")]
+    identical = sum(_final_files(run) == _final_files(shared / run.name) for run in folders)
     return Outcome(killed, identical, (calm / "scores.csv").read_text() == (shared / "scores.csv").read_text())
 
 

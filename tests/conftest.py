@@ -33,6 +33,14 @@ def forget_modules_in(folder):
             sys.modules.pop(name.partition(".")[0], None)  # Its package may have no file.
 
 
+def is_bare_folder(name, module, folder):
+    """Whether it is a test's package without an __init__.py. One whose folder has gone has no path."""
+    namespace = object.__getattribute__(module, "__dict__") if module else {}
+    if "." in name or namespace.get("__file__") or "__path__" not in namespace:
+        return False
+    return all(str(path).startswith(f"{folder}/") for path in namespace["__path__"])
+
+
 def forget_the_toys_past():
     """Otherwise one test's state or data would send all later evaluations to a child process."""
     planning._files_that_read_data.clear()
@@ -45,8 +53,12 @@ def forget_the_toys_past():
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    earlier_modules = set(sys.modules)
     yield
     forget_modules_in(tmp_path)
+    for name in sys.modules.keys() - earlier_modules:
+        if is_bare_folder(name, sys.modules[name], tmp_path):
+            del sys.modules[name]
     forget_the_toys_past()
 
 

@@ -53,7 +53,7 @@ def _listing(rows: list[dict[str, Any]]) -> "pd.DataFrame":
         line["return"] = "-" if row["return"] is None else f"{row['return']:,.2f}"
         line |= {"env": row["env"], "seed": row["seed"], "source": row["source"] or ""}
         line["settings"] = " ".join(describe(row, shown[row["source"]]))
-        line["error"] = (row["error"] or "").rpartition("\n")[2]  # A worker's error holds its whole traceback.
+        line["error"] = row["error"] or ""
         lines.append(line)
     listing = pd.DataFrame(lines)
     return listing.loc[:, (listing != "").any()]

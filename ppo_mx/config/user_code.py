@@ -116,7 +116,7 @@ class UserCode:
         if self in sys.meta_path:
             yield
             return
-        not_yet_loaded = self.files.keys() - sys.modules.keys()
+        not_yet_loaded = (self.files.keys() | self._bare_folders()) - sys.modules.keys()
         sys.meta_path.insert(0, self)
         try:
             yield

@@ -37,30 +37,31 @@ class AtariConfig(Config):
     eval_deterministic: bool = False
     """Evaluate with the most likely action, not a sampled one."""
     eval_max_steps: Count = 108_000
-    """An evaluation game is cut at this many steps, unless max_frames cuts it first."""
+    """Truncate an evaluation game at this many steps, unless max_frames ends it first."""
 
     protocol: ProtocolName | None = setting(None, role="protocol")
-    """Set every rule of the game and of the score as this source does. A rule set with it or later ends the name."""
+    """Use this published protocol's rules for playing and scoring. If you also change one of its rules, the run no
+    longer carries the protocol's name."""
     backend: Literal["native", "wrappers"] = setting("native", role="protocol")
     """Play on ale-py's C++ vector env, or on atari/wrappers.py, which you can edit."""
     full_action_space: bool = setting(False, role="protocol")
     """Offer all 18 actions, and not only those that do something in this game."""
     mode: CountOrZero | None = setting(None, role="task")
-    """The game's variant. ale-py's vector env cannot set one, so it is played on the wrappers."""
+    """The game's variant. ale-py's vector env cannot set one, so setting it selects the wrappers backend."""
     difficulty: CountOrZero | None = setting(None, role="task")
-    """The console's difficulty switches. These too need the wrappers."""
+    """The console's difficulty switches. Setting them also selects the wrappers backend."""
     noop_max: CountOrZero = setting(30, role="protocol", limit=MAX_COUNTER)
-    """A game begins after a random number of idle frames, fewer than this."""
+    """A game begins after a random number of no-op frames, fewer than this."""
     fire_on_reset: bool = setting(True, role="protocol")
     """Press FIRE at the start of a game."""
     fire_first_action: bool = setting(True, role="protocol", needs=[having("fire_on_reset"), having("sticky_actions")])
-    """With fire_on_reset and sticky actions, which may swallow that press, a game's first action is FIRE too."""
+    """With fire_on_reset and sticky actions, a game's first action is FIRE too, in case the reset's press is lost."""
     frame_skip: Count = setting(4, role="protocol", limit=MAX_COUNTER)
-    """Frames for which an action is held."""
+    """The number of frames for which each action is repeated."""
     max_pool: bool = True
     """Observe the pixel-wise maximum of the last two frames, as sprites flicker."""
     grayscale: bool = True
-    """Observe grey frames. Otherwise each frame adds three channels."""
+    """Observe greyscale frames. Otherwise each frame adds three channels."""
     frame_height: Count = 84
     """The height to which the screen is resized."""
     frame_width: Count = 84
@@ -68,19 +69,19 @@ class AtariConfig(Config):
     crop: Margins = (0, 0, 0, 0)
     """Pixels to drop after resizing: top, bottom, left, right."""
     frame_stack: Count = 4
-    """Frames in an observation."""
+    """The number of frames stacked in an observation."""
     clip_rewards: bool = True
     """The learner sees only each reward's sign. Scores stay raw."""
     root_rewards: bool = False
     """Without clip_rewards, the learner sees each reward's signed square root."""
     terminal_on_life_loss: bool = True
-    """The learner sees a lost life as an episode's end. The game goes on."""
+    """The learner sees a lost life as an episode's end. The game itself continues."""
     fresh_start_on_life_loss: bool = setting(False, role="protocol")
     """Begin each life as a game begins: older frames are blank, and with fire_on_reset the first action is FIRE."""
     max_frames: Count = setting(108_000, role="protocol", limit=MAX_COUNTER)
-    """A game is cut at this many frames."""
+    """Truncate a game at this many frames."""
     sticky_actions: Fraction | None = setting(None, role="protocol")
-    """The chance that a frame repeats the last action. None means 0.25 for a -v5 or -v0 id, and otherwise 0."""
+    """The probability that a frame repeats the last action. None means 0.25 for a -v5 or -v0 id, and otherwise 0."""
 
     def __new__(cls: type[ConfigT], **settings: Any) -> ConfigT:
         config = super().__new__(cls, **settings)  # type: ignore[misc]
@@ -99,8 +100,8 @@ class AtariConfig(Config):
                     object.__setattr__(self, name, value)
             if given == RULES.keys() and matching_protocol(self) != self.protocol:
                 raise InputError(
-                    f"protocol {self.protocol} comes with other values for its rules, and leaves none to set. "
-                    "Change a config with config.replace(...), or set protocol to none."
+                    f"Every rule of protocol {self.protocol} was also given explicitly, and some values differ from "
+                    "the protocol's. Change a config with config.replace(...), or set protocol to none."
                 )
         object.__setattr__(self, "protocol", matching_protocol(self))
 
@@ -117,7 +118,7 @@ class AtariConfig(Config):
         if game.frame_skip not in (None, str(self.frame_skip)):
             title = title_of(game.rom)
             raise InputError(
-                f"env {self.env} stands for a frame skip of {game.frame_skip}, and frame_skip is {self.frame_skip}. "
+                f"env {self.env} implies a frame skip of {game.frame_skip}, but frame_skip is {self.frame_skip}. "
                 f"Use ALE/{title}-v5 for sticky actions, or {title} for none."
             )
         if self.env_factory is None:
@@ -130,7 +131,9 @@ class AtariConfig(Config):
         if top + bottom >= self.frame_height or left + right >= self.frame_width:
             raise InputError(f"crop {self.crop} leaves nothing of a {self.frame_height}x{self.frame_width} frame.")
         if self.frame_stack > MAX_FRAME_STACK or self.num_envs > MAX_GAMES:
-            raise InputError(f"On Atari the limits are a frame_stack of {MAX_FRAME_STACK} and {MAX_GAMES:,} num_envs.")
+            raise InputError(
+                f"On Atari, frame_stack can be at most {MAX_FRAME_STACK} and num_envs at most {MAX_GAMES:,}."
+            )
         if self.root_rewards and self.clip_rewards:
             raise InputError("root_rewards would do nothing to clipped rewards. Set --clip-rewards false.")
         if self.sticky_actions is None:

@@ -90,7 +90,7 @@ class Resize(gym.ObservationWrapper):
         if not _is_screen(env.observation_space):
             raise InputError(
                 f"Resize takes a screen of (height, width) or (height, width, 3), not {env.observation_space}. "
-                "Put it inside FrameStack."
+                "Apply it before FrameStack."
             )
         self._size = (width, height)
         self._margins = margins

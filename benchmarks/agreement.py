@@ -11,7 +11,7 @@ import numpy as np
 import tyro
 
 from benchmarks.measure import preset_config, print_table
-from benchmarks.speed import install_peer
+from benchmarks.peers import install_peer
 from ppo_mx import ppo_loss
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.collector import plan_envs

@@ -4,8 +4,8 @@ from benchmarks.measure import measure, preset_config, print_table
 from ppo_mx.errors import say
 from ppo_mx.run.announcement import describe_hardware
 
-# The longer Breakout run holds two checkpoint intervals, and the shorter CartPole run is the whole preset.
-ITERATIONS = {"breakout": 20, "cartpole": 390}
+# The longer Breakout run holds a checkpoint interval, and the shorter CartPole run is the whole preset.
+ITERATIONS = {"breakout-standard": 20, "cartpole": 390}
 FACTOR = 10
 
 

@@ -2,9 +2,8 @@
 
 import functools
 import itertools
-import math
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from statistics import fmean
 from threading import Barrier
@@ -12,16 +11,17 @@ from time import perf_counter
 
 import numpy as np
 
-from benchmarks.measure import preset_config, print_table
+from benchmarks.measure import print_table
+from ppo_mx import Config
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.collector import plan_envs
-from ppo_mx.cli.parser import parse_settings
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.envs.open import open_envs
 from ppo_mx.parallel.hardware import core_count, cpu_flags, limited_threads
 from ppo_mx.runtime.engine import mx
 from ppo_mx.runtime.frames import BFLOAT16
 from ppo_mx.runtime.graph import Graph
+from ppo_mx.runtime.workload import multiply_adds
 
 SIDE = 1024
 REPEATS = 8
@@ -32,12 +32,11 @@ DTYPES = {"float32": "float32", "bfloat16": BFLOAT16}
 def operations_per_step(agent: Agent) -> float:
     """Count the operations of acting once, and for each epoch of a pass forward and two back."""
     graph = Graph(agent.model.symbol)
-    shapes = graph.shapes(agent.model.shapes(1))
-    layers = [node for node in graph.nodes() if node.op in ("Convolution", "FullyConnected")]
+    layers = graph.layers()
     after_a_layer = graph.dependents(layers)
     total = 0.0
     for layer in layers:
-        forward = 2 * math.prod(shapes[layer, 0]) * math.prod(shapes[layer.inputs[1]][1:])
+        forward = 2 * multiply_adds(agent.model, graph, [layer])
         passes = 3
         if layer.inputs[0][0] not in after_a_layer:  # A first layer has no input to pass back to.
             passes = 2
@@ -67,9 +66,8 @@ def _operations_per_second(precision: str, start_together: Barrier) -> float:
         return 2 * SIDE**3 * _rate(lambda: product().wait_to_read(), start_together)
 
 
-def _seconds_per_step(preset: str, flags: Sequence[str], start_together: Barrier) -> dict[str, float]:
+def _seconds_per_step(config: Config, start_together: Barrier) -> dict[str, float]:
     """Measure a step on one core: the env's time, and the arithmetic's in each precision."""
-    config = parse_settings(preset_config(preset), flags)
     with limited_threads(1), closing(open_envs(Experiment(config), plan_envs(config))) as envs:
         actions = envs.spaces.actions
         everyone = range(config.num_envs)
@@ -80,19 +78,19 @@ def _seconds_per_step(preset: str, flags: Sequence[str], start_together: Barrier
         env_seconds = 1 / (config.num_envs * _rate(lambda: envs.step(next(rows), everyone), start_together))
         operations = operations_per_step(Agent(config, envs.spaces))
         precisions = ["float32"]
-        if "avx512_bf16" in cpu_flags() and envs.spaces.observations.images:
+        if "avx512_bf16" in cpu_flags():
             precisions.append("bfloat16")
         rates = {name: _operations_per_second(name, start_together) for name in precisions}
     return {"env": env_seconds} | {name: operations / rate for name, rate in rates.items()}
 
 
-def print_limits(preset: str, flags: Sequence[str]) -> None:
+def print_limits(config: Config) -> None:
     """Print the limits on one core and on all at once, since cores may share their arithmetic units."""
     rows = []
     processes = multiprocessing.get_context("spawn")
     for cores in sorted({1, core_count()}):
         with processes.Manager() as manager, processes.Pool(cores) as pool:
-            each = pool.starmap(_seconds_per_step, [(preset, flags, manager.Barrier(cores))] * cores, chunksize=1)
+            each = pool.starmap(_seconds_per_step, [(config, manager.Barrier(cores))] * cores, chunksize=1)
         seconds = {}
         for name in each[0]:
             seconds[name] = fmean(times[name] for times in each)

@@ -52,7 +52,7 @@ def watch(command: Sequence[str], environment: Mapping[str, str]) -> tuple[float
         while process.poll() is None:
             with suppress(psutil.Error):
                 peak = max(peak, resident_bytes(process))
-            time.sleep(0.5)
+            time.sleep(0.25)
         if process.returncode:
             errors.seek(0)
             sys.stderr.write(errors.read())

@@ -1,4 +1,4 @@
-"""Time a peer on the work of one of our presets. It runs in the peer's own venv.
+"""Time a peer on the work that our settings describe. It runs in the peer's own venv.
 
 Usage: python peer.py SETTINGS_JSON AGENT_CLASS THREADS {DummyVecEnv,SubprocVecEnv,EnvPool}
 """
@@ -10,14 +10,19 @@ import sys
 import time
 from typing import Any
 
-import ale_py  # noqa: F401  (registers the games)
-import gymnasium as gym
 import torch
-from stable_baselines3.common import env_util, vec_env
+from gymnasium import spaces
+from peer_envs import make_envs  # The script beside this one: the peer's venv does not hold our packages.
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.preprocessing import is_image_space
+from timing import TRAINING_SECONDS, UNLIMITED_STEPS
+
+OPTIMIZERS = {"rmsprop": torch.optim.RMSprop, "sgd": torch.optim.SGD}
 
 
 class Clock(BaseCallback):
+    """Notes the step and the time between iterations."""
+
     def __init__(self) -> None:
         super().__init__()
         self.marks: list[tuple[int, float]] = []
@@ -25,79 +30,67 @@ class Clock(BaseCallback):
     def _on_rollout_start(self) -> None:
         self.marks.append((self.model.num_timesteps, time.time()))
 
-    _on_training_end = _on_rollout_start
+    def _on_training_end(self) -> None:
+        if self.model._total_timesteps != UNLIMITED_STEPS:  # Such a run ends within a rollout.
+            self._on_rollout_start()
 
     def _on_step(self) -> bool:
-        return True
+        is_timed = self.model._total_timesteps == UNLIMITED_STEPS and len(self.marks) > 2
+        return not is_timed or self.marks[-1][1] - self.marks[1][1] < TRAINING_SECONDS
 
 
-class Pool(vec_env.VecEnv):
-    """EnvPool as Stable-Baselines3 wants it: an env that ends is reset in the same step."""
+def _policy_name(settings: dict[str, Any], observation_space: Any) -> str:
+    if settings["memory"] == "lstm":
+        return "MlpLstmPolicy"
+    if isinstance(observation_space, spaces.Dict):
+        return "MultiInputPolicy"
+    if is_image_space(observation_space):
+        return "CnnPolicy"
+    return "MlpPolicy"
 
-    def __init__(self, env_id: str, num_envs: int) -> None:
-        import envpool
 
-        self._pool = envpool.make(env_id, "gymnasium", num_envs=num_envs, num_threads=len(os.sched_getaffinity(0)))
-        super().__init__(num_envs, self._pool.observation_space, self._pool.action_space)
-
-    def reset(self) -> Any:
-        return self._pool.reset()[0]
-
-    def step_async(self, actions: Any) -> None:
-        self._pool.send(actions)
-
-    def step_wait(self) -> Any:
-        observations, rewards, terminated, truncated, _ = self._pool.recv()
-        ended, infos = terminated | truncated, [dict[str, Any]() for _ in rewards]
-        for row in ended.nonzero()[0]:
-            infos[row] = {"terminal_observation": observations[row].copy(), "TimeLimit.truncated": truncated[row]}
-            observations[row] = self._pool.reset(row[None])[0][0]
-        return observations, rewards, ended, infos
-
-    def get_attr(self, *arguments: Any, **keywords: Any) -> list[None]:
-        return [None] * self.num_envs
-
-    close = set_attr = env_method = env_is_wrapped = get_attr
+def _policy_options(settings: dict[str, Any], policy: str) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if settings["hidden_sizes"] and policy != "CnnPolicy":
+        options["net_arch"] = settings["hidden_sizes"]
+    if settings["activation"] == "relu" and policy != "CnnPolicy":
+        options["activation_fn"] = torch.nn.ReLU
+    if settings["memory"] == "lstm":  # Its LSTM comes before the dense layers and ours after them, at equal sizes.
+        options["lstm_hidden_size"] = settings["memory_size"]
+    if policy == "MultiInputPolicy" and settings["shared_trunk"]:  # Its one dense layer then reads only the image.
+        options["features_extractor_kwargs"] = {"cnn_output_dim": 512}
+        options["net_arch"] = []
+    if settings["optimizer"] in OPTIMIZERS:
+        options["optimizer_class"] = OPTIMIZERS[settings["optimizer"]]
+    return options
 
 
 def make_agent(
     settings: dict[str, Any], agent: str = "stable_baselines3.PPO", vector_env: str = "DummyVecEnv", **more: Any
 ) -> Any:
-    options = {"n_envs": settings["num_envs"], "seed": 1, "vec_env_cls": getattr(vec_env, vector_env, None)}
-    if vector_env == "EnvPool":
-        policy, envs = "MlpPolicy", Pool(settings["env"], settings["num_envs"])
-    elif "frame_stack" in settings:
-        games = env_util.make_atari_env(f"{settings['env']}NoFrameskip-v4", **options)
-        policy, envs = "CnnPolicy", vec_env.VecFrameStack(games, settings["frame_stack"])
-    else:
-        wrapper = _without_velocities if settings["env_wrappers"] else None
-        policy, envs = "MlpPolicy", env_util.make_vec_env(settings["env"], wrapper_class=wrapper, **options)
-    if settings["normalize_observations"] or settings["scale_rewards"]:
-        envs = vec_env.VecNormalize(envs, True, settings["normalize_observations"], settings["scale_rewards"])
-    if settings["memory"] == "lstm":  # Its LSTM comes before the dense layers and ours after them, at equal sizes.
-        sizes = {"lstm_hidden_size": settings["memory_size"], "net_arch": settings["hidden_sizes"]}
-        policy, more = "MlpLstmPolicy", more | {"policy_kwargs": sizes}
-    elif settings["activation"] == "relu" and policy == "MlpPolicy":
-        more = more | {"policy_kwargs": {"activation_fn": torch.nn.ReLU}}
+    """Return the peer's agent, with the network and the update of our settings."""
+    envs = make_envs(settings, vector_env)
+    policy = _policy_name(settings, envs.observation_space)
+    if settings["gsde_interval"]:
+        more = more | {"use_sde": True, "sde_sample_freq": settings["gsde_interval"]}
     rate = settings["learning_rate"]
+    if isinstance(rate, list):
+        rate = rate[0]
     return pkgutil.resolve_name(agent)(
         policy,
         envs,
         n_steps=settings["horizon"],
         n_epochs=settings["epochs"],
         batch_size=settings["minibatch_size"],
-        learning_rate=rate[0] if isinstance(rate, list) else rate,
+        learning_rate=rate,
         clip_range_vf=settings["value_clip_range"],
         ent_coef=settings["entropy_weight"],
         gamma=settings["gamma"],
         gae_lambda=settings["gae_lambda"],
+        policy_kwargs=_policy_options(settings, policy) or None,
         device="cpu",
         **more,
     )
-
-
-def _without_velocities(env: gym.Env) -> gym.Env:
-    return gym.wrappers.TransformObservation(env, lambda state: state[::2], gym.spaces.Box(-5, 5, (2,)))
 
 
 def main(settings: dict[str, Any], name: str, threads: int, vector_env: str) -> None:

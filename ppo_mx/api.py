@@ -34,7 +34,7 @@ def train(
     Args:
         config: The settings.
         run_dir: The folder to make. By default a new one under `runs/`.
-        resume: If `run_dir` holds a run of the same method, task and seed, go on with it.
+        resume: If `run_dir` holds a run of the same method, task and seed, resume it.
         callbacks: Functions that get an `Iteration` after every update.
         quiet: Print no progress.
     """
@@ -56,7 +56,7 @@ def train_experiment(
     with job_ranks().sync_errors():
         experiment = experiment.validated()
         if resume and run_dir is None:
-            raise InputError("--resume needs --run-dir, which names the run to start or to go on with.")
+            raise InputError("--resume needs --run-dir, which names the run to start or resume.")
         if run_dir is None:
             run_dir = default_run_dir(_task_name(experiment.config), experiment.config.seed)
         folder = RunFolder(run_dir)
@@ -83,15 +83,15 @@ def resume(
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
 ) -> Path:
-    """Go on from a run's last whole checkpoint, and return its folder.
+    """Resume a run from its last complete checkpoint, and return its folder.
 
     Args:
         run_dir: The run's folder.
-        total_steps: A new end. Schedules with no duration of their own stretch to it.
+        total_steps: A new total. Schedules with no duration of their own are stretched to it.
         workers: A new number of MPI processes.
-        threads: A new number of threads for each.
+        threads: A new number of threads per worker.
         code: `"saved"` runs the run's copies of your files, and `"current"` the files as they are now.
-            A config supplies code that no file holds, such as a notebook's.
+            Pass a config to supply code that is not in a file, such as a notebook's.
         callbacks: Functions that get an `Iteration` after every update.
         quiet: Print no progress.
     """
@@ -104,8 +104,8 @@ def resume(
         needs_child = user_code.differs_from_loaded()
         if needs_child and (callbacks or launched_ranks() > 1):
             raise InputError(
-                "This process has imported another version of the run's files, so the run needs a new process, "
-                "which passed callbacks and mpiexec cannot reach. Resume before you import those files."
+                "This process has imported another version of the run's files, so the run needs a new process. "
+                "That is not possible with a callbacks argument or under mpiexec. Resume before you import those files."
             )
     arguments = (folder, current_code, supplied, changes, quiet, describe_process())
     if needs_child:
@@ -134,7 +134,7 @@ def load(run_dir: PathLike, *, checkpoint: CheckpointChoice = "latest", seed: in
     Args:
         run_dir: A run's folder, or one `policy.safetensors`.
         checkpoint: The latest weights, or those that scored best in the run's own evaluations.
-        seed: Fixes the sampled actions.
+        seed: The random seed for sampled actions.
     """
     from ppo_mx.run.saved import load_agent
 
@@ -153,14 +153,14 @@ def evaluate(
     code: Code = "saved",
     **settings: Any,
 ) -> dict[str, Any]:
-    """Score a run's policy on whole episodes, and keep the score in its folder.
+    """Score a run's policy on whole episodes, and save the score in its folder.
 
     Args:
         run_dir: A run's folder, or one `policy.safetensors`.
-        episodes: How many to play. By default the run's `eval_episodes`.
-        seed: Picks the episodes and the sampled actions. By default the run's.
+        episodes: The number of episodes. By default the run's `eval_episodes`.
+        seed: The random seed for the episodes and the sampled actions. By default the run's.
         deterministic: Take the most likely action. By default the run's `eval_deterministic`.
-        max_steps: Cut an episode here. By default the run's `eval_max_steps`.
+        max_steps: Truncate an episode at this many steps. By default the run's `eval_max_steps`.
         checkpoint: As in `load`.
         code: As in `resume`.
         **settings: Settings to change for this call. `env_kwargs` are added to the run's.

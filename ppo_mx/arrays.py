@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ppo_mx.errors import InputError
+from ppo_mx.errors import InputError, suggest
 
 Arrays = dict[str, np.ndarray]
 Shapes = dict[str, tuple[int, ...]]
@@ -58,6 +58,15 @@ def concatenate(batches: Sequence[Mapping[str, np.ndarray]]) -> Arrays:
 
 def row_count(arrays: Mapping[str, np.ndarray]) -> int:
     return len(next(iter(arrays.values())))
+
+
+def split_rows(arrays: Mapping[str, np.ndarray]) -> list[Arrays]:
+    """Return each row of the arrays by name, as views."""
+    rows: list[Arrays] = [{} for _ in range(row_count(arrays))]
+    for name, array in arrays.items():
+        for row, view in zip(rows, array, strict=True):
+            row[name] = view
+    return rows
 
 
 def frozen(arrays: Arrays) -> Arrays:
@@ -145,7 +154,7 @@ def grouped(arrays: Mapping[str, Any], name: str) -> Any:
     prefix = f"{name}."
     parts = {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
     if not parts:
-        raise KeyError(f"There is no {name!r}. There are: {', '.join(arrays)}.")
+        raise KeyError(f"There is no {name!r}. There are: {', '.join(arrays)}.{suggest(name, arrays)}")
     return Parts(parts)
 
 
@@ -212,11 +221,11 @@ class Prediction(Fields):
     outputs: np.ndarray
     """(..., P): the logits, and then each parameter of the continuous distribution."""
     values: np.ndarray
-    """(...,), in the units of the rewards that come with this `predict`."""
+    """(...,), in the env's units from a policy's or a rollout hook's `predict`, and otherwise in the learner's."""
     states: np.ndarray
     """With memory, the states after this step."""
     log_probs: np.ndarray
-    """(...,), if `predict` was given actions: their log-probabilities as a loss takes them, epsilon included."""
+    """(...,), if `predict` was given actions: their log-probabilities as a loss sees them, epsilon included."""
 
 
 class LossData(Fields):
@@ -228,7 +237,7 @@ class LossData(Fields):
     observations: Tensor
     """As the block gets them: normalised, and in float32."""
     actions: Tensor
-    """(B, K): each discrete choice counted from 0, and then the continuous distribution's raw sample."""
+    """(B, K): the 0-based index of each discrete action, and then the continuous distribution's raw sample."""
     outputs: Tensor
     """(B, P): the logits, masked, and then each parameter of the continuous distribution."""
     old_outputs: Tensor
@@ -333,9 +342,9 @@ class Batch(_ReadByAttribute, dict[str, Any]):
     clock: np.ndarray
     """(B,): a number that rises by 1 along an env's steps in a rollout, and is higher in a later rollout."""
     terminated: np.ndarray
-    """(B,): true where nothing follows."""
+    """(B,): true where the episode terminated, so that there is no value to bootstrap from."""
     ended: np.ndarray
-    """(B,): true where the episode terminated or was cut."""
+    """(B,): true where the episode terminated or was truncated."""
 
     @classmethod
     def join(cls, batches: Sequence[Mapping[str, Any]]) -> "Batch":

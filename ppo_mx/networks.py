@@ -42,7 +42,7 @@ class ActorCritic(mx.gluon.HybridBlock):
     """A policy head and a value head, on one trunk or on one each. It maps (B, ...) to (B, num_outputs) and (B,).
 
     Args:
-        num_outputs: The width of the policy head, as a `network_factory` is told it.
+        num_outputs: The width of the policy head, as passed to a `network_factory`.
         make_trunk: Returns a new HybridBlock from observations to (B, features).
         shared_trunk: Whether both heads read one trunk.
         input_scale: The observations are multiplied by this first.
@@ -90,7 +90,7 @@ class ActorCritic(mx.gluon.HybridBlock):
         if not isinstance(layer, mx.gluon.HybridBlock):
             raise InputError(f"add_head needs a HybridBlock, such as nn.Dense(1), not {type(layer).__name__}.")
         if hasattr(self, name):
-            raise InputError(f"A head cannot be named {name!r}, since the block has such an attribute.")
+            raise InputError(f"A head cannot be named {name!r}, since the block already has an attribute of that name.")
         setattr(self, name, layer)
         self._added_heads = (*self._added_heads, (name, from_value))
         return self
@@ -108,7 +108,7 @@ class ActorCritic(mx.gluon.HybridBlock):
             new.grad_req = old.grad_req
 
     def trunk_features(self, F: Any, observations: Tensor) -> tuple[Tensor, Tensor]:
-        """Return what the two heads read of `observations`: each is (B, features). `F` is that of `hybrid_forward`."""
+        """Return the policy's and the value's features, each (B, features). `F` is that of `hybrid_forward`."""
         if not isinstance(observations, Parts):
             observations = F.cast(observations, "float32")  # Arithmetic on uint8 would stay uint8.
             if self.input_scale != 1:
@@ -228,7 +228,7 @@ class ConvActorCritic(ActorCritic):
     """A network for (B, channels, height, width) images from 0 to 255. By default that of Mnih et al. 2015.
 
     Args:
-        num_outputs: The width of the policy head, as a `network_factory` is told it.
+        num_outputs: The width of the policy head, as passed to a `network_factory`.
         filters: Each convolution's number of filters.
         kernels: Each convolution's kernel width.
         strides: Each convolution's stride.
@@ -240,7 +240,7 @@ class ConvActorCritic(ActorCritic):
         activation: A value of the `activation` setting.
         shared_trunk: Whether both heads read one trunk.
         input_scale: The observations are multiplied by this first.
-        value_hidden_sizes: Other widths for the value, which then has its own trunk.
+        value_hidden_sizes: The dense layers' widths for the value network, which then has its own trunk.
         layer_norm: Put LayerNorm between each dense layer and its activation.
         residual_blocks: Residual blocks after the convolutions, each of two 3x3 convolutions as wide as the last.
     """
@@ -290,12 +290,12 @@ class MlpActorCritic(ActorCritic):
     """A network of dense layers, for (B, features) observations.
 
     Args:
-        num_outputs: The width of the policy head, as a `network_factory` is told it.
+        num_outputs: The width of the policy head, as passed to a `network_factory`.
         hidden_sizes: The dense layers' widths.
         activation: A value of the `activation` setting.
         shared_trunk: Whether both heads read one trunk.
         input_scale: The observations are multiplied by this first.
-        value_hidden_sizes: Other widths for the value, which then has its own trunk.
+        value_hidden_sizes: The dense layers' widths for the value network, which then has its own trunk.
         layer_norm: Put LayerNorm between each dense layer and its activation.
     """
 

@@ -36,7 +36,7 @@ class Policy:
         self._noise_seed = 0
         self._sampled_steps = 0
         self.step: int = step
-        """The steps that it was trained for."""
+        """The number of steps that it was trained for."""
         self.observation_space: Space[Any] = agent.spaces.observations.space
         """That of the env, or of one agent."""
         self.action_space: Space[Any] = agent.spaces.actions.space
@@ -60,7 +60,7 @@ class Policy:
         return copied
 
     def act(self, observations: Any, deterministic: bool = False, *, masks: Any = None) -> np.ndarray:
-        """Choose B actions, which the env accepts as they are. Epsilon plays no part.
+        """Choose B actions, which the env accepts as they are. Epsilon is not applied.
 
         With gSDE each call counts as a step, and the noise is held for `gsde_interval` of them, as in training.
 
@@ -89,8 +89,8 @@ class Policy:
 
         Args:
             observations: B observations as the env gives them, in a list or an array.
-            states: (B, S), from the last call. None is a blank memory.
-            starts: (B,) booleans. The memory is blank where an episode has just begun.
+            states: (B, S), from the last call. None means a state of zeros.
+            starts: (B,) booleans. True resets the memory, where an episode has just begun.
             deterministic: As in `act`.
             masks: As in `act`.
         """
@@ -104,7 +104,7 @@ class Policy:
         return self._agent.spaces.actions.decode(choice["squashed"]), choice.get(STATES)
 
     def value(self, observations: Any, states: Any = None) -> np.ndarray:
-        """Estimate (B,) discounted returns, in the env's units. A fitted baseline answers for an episode's start.
+        """Estimate (B,) discounted returns, in the env's units. A fitted baseline assumes time step 0.
 
         Args:
             observations: B observations as the env gives them, in a list or an array.
@@ -125,14 +125,15 @@ class Policy:
         global_state: Any = None,
         from_rollout: bool | None = None,
     ) -> Prediction:
-        """Give all of the network's outputs, so that this policy can teach another. Values are in the env's units.
+        """Return all of the network's outputs, for example to distil this policy. Values are in the env's units.
 
         Args:
             observations: A batch as the env gives them, or a rollout's or a batch's, with any leading axes.
             states: (..., S), with memory.
             masks: Masks of legal actions. An illegal action's logit becomes -1e9.
             global_state: (..., G), as a rollout holds it. Without it, a central critic gives no `values`.
-            from_rollout: Which of the two `observations` are. It is needed only where both have the same shape.
+            from_rollout: True if `observations` come from a rollout or a batch, and False if from the env. It is needed
+                only where both have the same shape.
         """
         agent = self._agent
         codec = agent.spaces.observations
@@ -140,7 +141,7 @@ class Policy:
             from_rollout = codec.leading_axes(observations) is not None
             if from_rollout and codec.is_ambiguous:
                 raise InputError(
-                    "These observations could be the env's or a rollout's. Pass from_rollout=False or True."
+                    "These observations could come from the env or from a rollout. Pass from_rollout=False or True."
                 )
         if from_rollout:
             self._refuse_unusable(codec.read(observations)[0])
@@ -162,7 +163,7 @@ class Policy:
         Args:
             block: One of your own, to load the weights into. By default the run's network is built anew, which
                 imports any `network_factory`.
-            allow_missing: Leave those layers of `block` as they are for which the run has no weights.
+            allow_missing: Skip the layers of `block` for which the run has no weights.
         """
         from ppo_mx.algorithm import to_gluon
 
@@ -201,7 +202,7 @@ class Policy:
 
     def _inputs(self, observations: Any, states: Any, starts: Any = None) -> Arrays:
         """Check a batch of the env's observations, and return it as the agent's inputs."""
-        advice = "A policy takes a batch, so give it one observation as [observation]"
+        advice = "A policy takes a batch, so pass a single observation as [observation]"
         if operator.length_hint(observations, 1) == 0:
             raise InputError("The batch of observations is empty.")
         try:
@@ -209,7 +210,7 @@ class Policy:
         except ObservationError as error:
             raise InputError(f"{advice}. Read as a batch, {error}.") from None
         except (TypeError, LookupError):
-            raise InputError(f"{advice}. Read as a batch, this does not fit.") from None
+            raise InputError(f"{advice}. Read as a batch, this does not fit the observation space.") from None
         self._refuse_unusable(inputs)
         if self._agent.config.central_critic:  # Acting does not read it.
             inputs[GLOBAL_STATE] = self._agent.blank_inputs(row_count(inputs))[GLOBAL_STATE]
@@ -236,7 +237,8 @@ class Policy:
         codec = self._agent.spaces.actions
         if masks is None:
             raise InputError(
-                "This policy was trained with action_masks, and knows nothing of illegal actions. Pass masks=."
+                "This policy was trained with action_masks, so it has not learned to avoid illegal actions. "
+                "Pass masks=."
             )
         if not codec.sizes or isinstance(masks, dict) or operator.length_hint(masks) != count:
             raise InputError(

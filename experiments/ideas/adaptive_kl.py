@@ -34,7 +34,9 @@ def next_beta(beta: float, kl: float, target: float) -> float:
 
 def update(learner: ppo_mx.Learner, batch: ppo_mx.Batch) -> dict[str, float]:
     if learner.config.loss_function is not None:
-        raise ppo_mx.InputError("The adaptive KL penalty has a loss of its own, and would drop the loss_function.")
+        raise ppo_mx.InputError(
+            "The adaptive KL penalty has its own loss, and would ignore loss_function. Leave that unset."
+        )
     beta = learner.state.get("beta", 1.0)  # Checkpoints save `state`.
     learner.fit(kl_penalty_loss, batch | {"beta": beta})
     kl = learner.fit(kl_penalty_loss, batch | {"beta": beta}, epochs=0)["kl"]

@@ -23,9 +23,9 @@ class CurlConfig(ppo_mx.Config):
     contrastive_weight: float | ppo_mx.Schedule = 0.1
     """The weight of the contrastive term. With 0 this is plain PPO."""
     key_rate: float = 0.05
-    """The share of the way that the keys' network moves towards the policy's, at each gradient step."""
+    """The fraction by which the key encoder moves towards the policy's trunk at each gradient step."""
     view_shift: int = 3
-    """A view moves by up to this many pixels each way."""
+    """A view is shifted by up to this many pixels in each direction."""
 
 
 def contrastive_loss(queries: Any, keys: Any, bilinear: Any) -> Any:

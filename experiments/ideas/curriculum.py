@@ -16,7 +16,7 @@ from experiments.small_envs import Corridor
 @dataclass(frozen=True, kw_only=True)
 class CurriculumConfig(ppo_mx.Config):
     first_start: int = Corridor.LENGTH - 2
-    """The env's attribute `start` at first. With 0 this is plain PPO."""
+    """The initial value of the env's attribute `start`. With 0 this is plain PPO."""
     promotion: float = 0.8
     """The start moves back once this fraction of a rollout's episodes has reached the goal."""
 

@@ -19,7 +19,7 @@ class DracConfig(ppo_mx.Config):
     augmentation_weight: float | ppo_mx.Schedule = 0.1
     """The weight of both regularisers. With 0 this is plain PPO."""
     largest_shift: int = 3
-    """An image moves by up to this many pixels each way."""
+    """An image is shifted by up to this many pixels in each direction."""
 
 
 def drac_loss(F: Any, data: ppo_mx.LossData, config: DracConfig, network: Any) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def drac_loss(F: Any, data: ppo_mx.LossData, config: DracConfig, network: Any) -
 
 def update(learner: ppo_mx.Learner, batch: ppo_mx.Batch) -> None:
     if learner.config.loss_function is not None:
-        raise ppo_mx.InputError("DrAC has a loss of its own, and would drop the loss_function.")
+        raise ppo_mx.InputError("DrAC has its own loss, and would ignore loss_function. Leave that unset.")
     for _ in range(learner.config.epochs):
         augmented = shifted(batch.observations, learner.config.largest_shift, learner.rng)
         learner.fit(drac_loss, batch | {"augmented_observations": augmented}, epochs=1)

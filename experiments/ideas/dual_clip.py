@@ -13,7 +13,7 @@ from experiments.hyperparams.discrete import config as discrete
 @dataclass(frozen=True, kw_only=True)
 class DualClipConfig(ppo_mx.Config):
     dual_clip: float | ppo_mx.Schedule = 3.0
-    """The ratio past which a bad action is pushed down no harder."""
+    """The upper clip on the probability ratio where the advantage is negative."""
 
 
 def dual_clip_loss(F: Any, data: ppo_mx.LossData, config: DualClipConfig) -> dict[str, Any]:

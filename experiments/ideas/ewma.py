@@ -6,7 +6,7 @@ proximal policy has the second, and its weights are a running mean of the networ
     objective = (proximal / behaviour) min(r A, clip(r) A), where r = policy / proximal
 
 The authors' code caps policy / behaviour at 100, and we cap proximal / behaviour. Our mean is not begun again after
-an auxiliary phase, and the advantages are standardised as in plain PPO, with no running deviation.
+an auxiliary phase, and the advantages are standardised as in plain PPO, with no running standard deviation.
 """
 
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ LARGEST_WEIGHT = 100
 @dataclass(frozen=True, kw_only=True)
 class EwmaConfig(ppo_mx.Config):
     proximal_decay: float = 0.889
-    """The mean's decay at each gradient step. Its weights are decay / (1 - decay) steps old, on average."""
+    """The decay of the proximal policy's moving average, per gradient step. Its mean age is decay / (1 - decay)."""
 
 
 def decoupled(data: ppo_mx.LossData, proximal_log_probs: Any) -> ppo_mx.LossData:

@@ -26,7 +26,7 @@ class IcmConfig(ppo_mx.Config):
     curiosity_weight: float = 0.01
     """The reward for each unit of the forward model's loss, the paper's eta. With 0 this is plain PPO."""
     forward_share: float = 0.2
-    """The forward model's share of the module's loss, the paper's beta. The inverse model has the rest."""
+    """The forward model's weight in the module's loss, the paper's beta. The inverse model's is 1 - beta."""
 
 
 class Curiosity(nn.Block):

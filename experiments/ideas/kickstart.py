@@ -33,7 +33,7 @@ def load_teacher(run: str | None) -> ppo_mx.Policy:
 def ask_teacher(rollout: ppo_mx.Rollout, config: KickstartConfig) -> None:
     logits = load_teacher(config.teacher).predict(rollout.observations, masks=rollout.get("action_masks")).outputs
     if logits.shape != rollout.outputs.shape:
-        raise ppo_mx.InputError("The teacher has other actions than this env. Name another with --teacher.")
+        raise ppo_mx.InputError("The teacher's actions differ from this env's. Choose another with --teacher.")
     rollout.teacher_logits = logits
 
 

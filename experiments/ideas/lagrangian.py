@@ -22,9 +22,9 @@ from ppo_mx.networks import ActorCritic, nn
 @dataclass(frozen=True, kw_only=True)
 class LagrangianConfig(ppo_mx.Config):
     cost_limit: float = 5.0
-    """The most that an episode's costs may sum to, on average."""
+    """The limit on the mean total cost of an episode."""
     multiplier_rate: float = 0.002
-    """The multiplier's step for each unit of excess cost. With 0 this is plain PPO."""
+    """The Lagrange multiplier's step for each unit of excess cost. With 0 this is plain PPO."""
     cost_scale: float = 0.1
     """The learner sees each cost times this, so that the costs' values are about 1."""
 

@@ -25,7 +25,7 @@ class RedoConfig(ppo_mx.Config):
     dormancy: float = 0.025
     """A unit is dormant at or below this fraction of its layer's mean activation."""
     recycle_interval: int = 10
-    """Iterations between recyclings. With 0 this is plain PPO."""
+    """Iterations between resets of the dormant units. With 0 this is plain PPO."""
 
 
 class Layer(NamedTuple):

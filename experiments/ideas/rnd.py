@@ -20,10 +20,10 @@ from ppo_mx.networks import ActorCritic, autograd, nd, nn
 @dataclass(frozen=True, kw_only=True)
 class RndConfig(ppo_mx.Config):
     bonus_weight: float = 0.5
-    """The intrinsic advantages' weight, beside 1 for the env's. With 0 this is plain PPO."""
+    """The intrinsic advantages' weight. The extrinsic ones have a weight of 1. With 0 this is plain PPO."""
     intrinsic_gamma: float = 0.99
     predictor_rate: float = 1.0
-    """Its fraction of the learning rate."""
+    """The predictor's learning rate, as a fraction of the run's."""
 
 
 class Novelty(nn.Block):

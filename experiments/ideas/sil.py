@@ -26,7 +26,7 @@ class SilConfig(ppo_mx.Config):
     imitation_value_weight: float = 0.01
     """The weight of the value's term, the paper's beta."""
     buffer_size: int = 10_000
-    """The most steps that a worker keeps to imitate. As many more may wait for their episodes to end."""
+    """The size of each worker's replay buffer, in steps. Up to as many again may wait for their episodes to end."""
 
 
 def episode_returns(steps: ppo_mx.Batch, gamma: float) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ppo_mx.algorithm.choices import Categoricals, Span, group_choices
 from ppo_mx.arrays import Shapes, Tensor
 from ppo_mx.distributions import Distribution
 from ppo_mx.errors import InputError, RunError
@@ -18,11 +19,10 @@ from ppo_mx.runtime.graph import Graph
 from ppo_mx.runtime.model import Function, Model, without_prints_and_breakpoints
 
 ILLEGAL_LOGIT = -1e9  # Finite, since 0 x infinity would make the entropy NaN.
+LARGEST_FLOAT = np.finfo(np.float64).max
 NOISE = "noise:"
 SAMPLED = ["samples", "actions"]
 DETERMINISTIC = ["deterministic_samples", "deterministic_actions"]
-Span = tuple[int, int]
-"""A range of columns."""
 
 
 class ActionDistribution:
@@ -37,6 +37,7 @@ class ActionDistribution:
         self.sampler = sampler
         self.spans = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
         """Those of each choice's logits."""
+        self._groups = group_choices(sizes)
         self.logit_count = sum(sizes)
         self.width = self.logit_count
         """P."""
@@ -81,12 +82,12 @@ class ActionDistribution:
         """Sample the categorical choices by the Gumbel-max trick."""
         scores = outputs[:, : self.logit_count]
         if not greedy:
-            scores = scores + rng.gumbel(size=scores.shape)
+            scores = scores - np.log(-np.log(1 - rng.random(scores.shape)))  # as rng.gumbel, but vectorised
         if masks is not None:
-            scores = np.where(masks, scores, -np.inf)
+            scores = scores - ~masks * LARGEST_FLOAT
         choices = np.empty((len(outputs), len(self.sizes)), np.float32)
-        for index, (begin, end) in enumerate(self.spans):
-            choices[:, index] = scores[:, begin:end].argmax(axis=1)
+        for group in self._groups:
+            choices[:, slice(*group.action_columns)] = group.best(scores[:, slice(*group.logit_columns)])
         if epsilon:
             explores = rng.random((len(choices), 1)) < epsilon
             np.copyto(choices, self._uniform_choices(rng.random(choices.shape), masks), where=explores)
@@ -109,14 +110,14 @@ class ActionDistribution:
 
     def apply_masks(self, outputs: np.ndarray, masks: np.ndarray) -> None:
         """Do what `masked` does, in place and on NumPy."""
-        outputs[:, : self.logit_count][~masks] = ILLEGAL_LOGIT
+        logits = outputs[:, : self.logit_count]
+        logits[...] = _lowered(logits, masks.astype(np.float32))
 
     def masked(self, F: Any, outputs: Tensor, masks: Tensor | None) -> Tensor:
         """Return the outputs with the illegal options' logits lowered. The methods below take such outputs."""
         if masks is None:
             return outputs
-        logits = _columns(F, outputs, (0, self.logit_count), self.width)
-        logits = F.where(masks, logits, F.ones_like(masks) * ILLEGAL_LOGIT)
+        logits = _lowered(_columns(F, outputs, (0, self.logit_count), self.width), masks)
         if not self.real_count:
             return logits
         return F.concat(logits, *self._parameters(F, outputs), dim=1)
@@ -132,9 +133,9 @@ class ActionDistribution:
         terms = []
         if self.sizes:
             picked = []
-            for index, log_probs in enumerate(self._log_softmaxes(F, outputs)):
-                choices = _columns(F, actions, (index, index + 1), action_width)
-                picked.append(F.pick(log_probs, choices.reshape((-1,))))
+            for group in self._groups:
+                choices = _columns(F, actions, group.action_columns, action_width)
+                picked.append(group.log_prob(F, self._logits(F, outputs, group), choices))
             log_prob = _total(picked)
             if epsilon is not None:
                 log_prob = self._mix_with_uniform(F, log_prob, epsilon, masks)
@@ -149,8 +150,10 @@ class ActionDistribution:
         if masks is None:
             log_count = sum(math.log(size) for size in self.sizes)
         else:
-            counts = [F.sum(_columns(F, masks, span, self.logit_count), axis=1) for span in self.spans]
-            log_count = _total([F.log(count) for count in counts])
+            log_counts = []
+            for group in self._groups:
+                log_counts.append(group.log_legal_count(F, _columns(F, masks, group.logit_columns, self.logit_count)))
+            log_count = _total(log_counts)
         # Summed in log space, which is safe for tiny probabilities and for many joint choices.
         from_uniform = F.log(epsilon) - log_count
         odds = F.elemwise_add(log_prob, F.log1p(-epsilon) - from_uniform)
@@ -158,15 +161,16 @@ class ActionDistribution:
 
     def entropy(self, F: Any, outputs: Tensor) -> Tensor:
         """Return the (B,) entropies of the policy itself, whatever epsilon is."""
-        terms = [-F.sum(F.exp(log_probs) * log_probs, axis=1) for log_probs in self._log_softmaxes(F, outputs)]
+        terms = [group.entropy(F, self._logits(F, outputs, group)) for group in self._groups]
         if self.real_count:
             terms.append(_row_sums(F, self.continuous.entropy(F, *self._parameters(F, outputs))))
         return _total(terms)
 
     def kl(self, F: Any, old_outputs: Tensor, outputs: Tensor) -> Tensor:
         """Return the (B,) KL(old, new) of the policy itself, whatever epsilon is."""
-        pairs = zip(self._log_softmaxes(F, old_outputs), self._log_softmaxes(F, outputs), strict=True)
-        terms = [F.sum(F.exp(old) * (old - new), axis=1) for old, new in pairs]
+        terms = []
+        for group in self._groups:
+            terms.append(group.kl(F, self._logits(F, old_outputs, group), self._logits(F, outputs, group)))
         if self.real_count:
             kl = self.continuous.kl(F, self._parameters(F, old_outputs), self._parameters(F, outputs))
             terms.append(_row_sums(F, kl))
@@ -183,15 +187,19 @@ class ActionDistribution:
     def _continuous_spans(self, count: int) -> list[Span]:
         return list(itertools.pairwise(self.logit_count + self.real_count * index for index in range(count + 1)))
 
-    def _log_softmaxes(self, F: Any, outputs: Tensor) -> list[Tensor]:
-        # Any temperature picks MXNet's own kernel, which on a few columns is faster and more exact than oneDNN's.
-        return [F.log_softmax(_columns(F, outputs, span, self.width), temperature=1.0) for span in self.spans]
+    def _logits(self, F: Any, outputs: Tensor, group: Categoricals) -> Tensor:
+        return _columns(F, outputs, group.logit_columns, self.width)
 
     def _parameters(self, F: Any, outputs: Tensor) -> list[Tensor]:
         return [_columns(F, outputs, span, self.width) for span in self.parameter_spans.values()]
 
     def _parameter_arrays(self, outputs: np.ndarray) -> list[np.ndarray]:
         return [outputs[:, begin:end] for begin, end in self.parameter_spans.values()]
+
+
+def _lowered(logits: Tensor, masks: Tensor) -> Tensor:
+    """Return ILLEGAL_LOGIT where the mask is 0. A `where` would branch on each number, and take ten times as long."""
+    return logits * masks + (1 - masks) * ILLEGAL_LOGIT
 
 
 def _total(terms: list[Tensor]) -> Tensor:

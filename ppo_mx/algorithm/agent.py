@@ -157,14 +157,20 @@ class Agent:
         result["actions"], result["squashed"] = self.distribution.sample(outputs, rng, epsilon, greedy, masks, noise)
         return result
 
-    def values(self, inputs: Arrays, times: np.ndarray) -> np.ndarray:
+    def values(self, inputs: Arrays, times: np.ndarray, runtime: Runtime | None = None) -> np.ndarray:
         """Return values in the learner's units. Only the fitted baseline reads `times`, the steps into each episode."""
         if self.baseline:
             return self.baseline.predict(self._baseline_inputs(inputs), times)
-        return self.runtime.outputs(self.normalize(inputs), ["values"])["values"]
+        return (runtime or self.runtime).outputs(self.normalize(inputs), ["values"])["values"]
 
     def predict(
-        self, observations: Any, states: Any = None, global_state: Any = None, *, value_scale: float = 1.0
+        self,
+        observations: Any,
+        states: Any = None,
+        global_state: Any = None,
+        *,
+        value_scale: float = 1.0,
+        runtime: Runtime | None = None,
     ) -> Prediction:
         """Return all of the network's outputs, for observations with any leading axes."""
         inputs, leading = self.spaces.observations.read(observations)
@@ -178,7 +184,7 @@ class Agent:
                 raise InputError(f"For these observations, {name} must have the shape {shape}, not {np.shape(given)}.")
             inputs[name] = np.asarray(given, np.float32).reshape(-1, shape[-1])
 
-        outputs = self.runtime.outputs(self.normalize(inputs), self.model.output_names)
+        outputs = (runtime or self.runtime).outputs(self.normalize(inputs), self.model.output_names)
         if self.baseline:
             outputs["values"] = self.values(inputs, np.zeros(row_count(inputs)))
         outputs["values"] = (outputs["values"] * value_scale).astype(np.float32)
@@ -286,7 +292,7 @@ class Agent:
     def restore(self, state: Mapping[str, Any]) -> None:
         for name, part in self.parts().items():
             if name not in state:
-                raise InputError(f"The config asks for {name}, which the checkpoint does not hold.")
+                raise InputError(f"The config needs {name}, which is not in the checkpoint.")
             part.restore(state[name])
 
 

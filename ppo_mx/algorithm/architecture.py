@@ -118,7 +118,7 @@ def is_tensor(value: Any) -> bool:
 
 def _unpack_results(results: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """Check what a network has returned, and return its outputs, its values and its extra outputs."""
-    rule = "The network must return outputs and values, and may then return a dict of further arrays."
+    rule = "The network must return outputs and values, optionally followed by a dict of extra arrays."
     if not isinstance(results, tuple | list):
         raise InputError(rule)
     if len(results) == 2:
@@ -154,7 +154,10 @@ def _build_network(config: Config, spaces: Spaces, num_outputs: int, pads_images
 
 def _call_factory(factory: Any, offered: Mapping[str, Any]) -> Any:
     if isinstance(factory, mx.gluon.Block):
-        raise InputError("network_factory is a block, but must return one. Write network_factory=lambda: block.")
+        raise InputError(
+            "network_factory must be a function that returns a block, not the block itself. "
+            "Write network_factory=lambda: block."
+        )
     try:
         block = references.call_by_name(factory, offered)
     except (mx.MXNetError, FileNotFoundError) as error:

@@ -40,11 +40,11 @@ def auxiliary_samples(batch: Batch) -> Batch:
 
 
 def with_current_outputs(learner: Learner, samples: Batch) -> Batch:
-    """Return the samples with the present policy as `old_outputs`, so that a loss's `data.kl` is the drift from it.
+    """Return the samples with the current policy as `old_outputs`, so that a loss's `data.kl` is the drift from it.
 
     Args:
         learner: The network in training.
-        samples: They need `observations`, and with memory `states`.
+        samples: They must have `observations`, and also `states` if the network has memory.
     """
     return samples | {"old_outputs": learner.predict(samples.observations, samples.get(STATES)).outputs}
 

@@ -58,7 +58,7 @@ def check_outputs(model: Model, runtime: Runtime, inputs: Arrays, distribution: 
         subset = runtime.outputs(take(inputs, SUBSET), names)
     if not all(np.array_equal(first[name], again[name], equal_nan=True) for name in names):
         raise InputError(
-            "The network gives other outputs each time, as with Dropout or noise. That breaks PPO's ratio."
+            "The network gives different outputs at each call, as with Dropout or noise. That breaks PPO's ratio."
         )
     if not all(agree(first[name][SUBSET], subset[name]) for name in names):
         raise InputError("The network's outputs for a sample depend on the rest of its batch. That breaks PPO's ratio.")
@@ -70,7 +70,7 @@ def check_outputs(model: Model, runtime: Runtime, inputs: Arrays, distribution: 
         sums = logits.sum(axis=1)
         if np.allclose(sums, 1) or np.allclose(sums, len(distribution.sizes)):
             raise InputError(
-                "The network's outputs sum to 1, like probabilities. Logits are wanted, so leave out the softmax."
+                "The network's outputs sum to 1, like probabilities. It must return logits, so remove the softmax."
             )
 
 
@@ -107,9 +107,9 @@ def check_terms(model: Model, loss: Loss, arrays: Arrays, rows: np.ndarray) -> b
         is_exact = np.allclose(first[name][:REPEATED_ROWS], repeated[name][:REPEATED_ROWS], 1e-6, 1e-9, equal_nan=True)
         if not is_exact or not agree(first[name][SUBSET], subset[name]):
             raise InputError(
-                f"The loss's term {name!r} mixes the samples of a batch, as F.mean does. Minibatches run in "
-                "micro-batches, so each sample's term must be its own. A rollout_hook can compute statistics and add "
-                "them as fields."
+                f"The loss's term {name!r} mixes the samples of a batch, as F.mean does. "
+                "Minibatches run in micro-batches, so each sample's term must depend on that sample alone. "
+                "A rollout_hook can compute statistics and add them as fields."
             )
     return "loss" in random_terms
 
@@ -147,8 +147,8 @@ def check_gradients(model: Model, loss: Loss, arrays: Arrays, rows: np.ndarray, 
             _, of_zero_loss = _gradient(model, Eager(model), loss, batch, weight=0)
             if any(np.nan_to_num(array).any() for array in of_zero_loss.values()):
                 raise InputError(
-                    "An operator in the loss or the network sends a gradient of its own, whatever follows it, as "
-                    "F.make_loss and F.SoftmaxOutput do. Leave it out: ppo_mx differentiates the term named loss."
+                    "An operator in the loss or the network produces its own gradient and ignores the incoming one, as "
+                    "F.make_loss and F.SoftmaxOutput do. Remove it: ppo_mx differentiates the term named loss."
                 )
             if eager:
                 return
@@ -156,8 +156,8 @@ def check_gradients(model: Model, loss: Loss, arrays: Arrays, rows: np.ndarray, 
         if not wrong:
             return
     raise InputError(
-        f"On the fast path the gradient of {', '.join(wrong)} differs from Gluon's own, so nothing is trained on it. "
-        "Write that layer or term with other operators, or train with --eager."
+        f"On the fast path the gradient of {', '.join(wrong)} differs from Gluon's own, so it cannot be used for "
+        "training. Write that layer or term with other operators, or train with --eager."
     )
 
 

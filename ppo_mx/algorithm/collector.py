@@ -136,12 +136,12 @@ class Collector:
     def state(self) -> list[dict[str, Any]]:
         """Return a state for each of this rank's envs."""
         states = self.envs.state()
-        size = self.envs.spaces.rows_per_env
-        for position, state in enumerate(states):
-            rows = slice(position * size, (position + 1) * size)
-            state["running_return"] = self.running_returns[rows].copy()
-            if self._agent.has_memory:
-                state[STATES] = self.inputs[STATES][rows].copy()
+        by_env = (len(states), self.envs.spaces.rows_per_env)
+        for state, returns in zip(states, self.running_returns.reshape(by_env).copy(), strict=True):
+            state["running_return"] = returns
+        if self._agent.has_memory:
+            for state, memory in zip(states, self.inputs[STATES].reshape(*by_env, -1).copy(), strict=True):
+                state[STATES] = memory
         return states
 
     def restore(self, all_states: list[dict[str, Any]]) -> list[str]:

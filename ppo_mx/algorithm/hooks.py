@@ -57,7 +57,7 @@ class Hooks:
         view = shallow_copy(view, frozen({"values": view.values * scale, "next_values": view.next_values * scale}))
         offered = self._offered_arguments(self._learner.state, seeds.Stream.ROLLOUT_HOOK, scale)
         returned = references.call_by_name(self._config.rollout_hook, offered, view)
-        metrics = checked_metrics(returned, self._config, "A rollout hook changes the rollout in place, and")
+        metrics = checked_metrics(returned, self._config, "A rollout hook must change the rollout in place, and")
         return [(fields, metrics) for fields in _split_changes(view, shards, "The rollout hook")]
 
     def run_advantage_function(self, rollout: Rollout, refresh: bool) -> Arrays:

@@ -45,7 +45,7 @@ Metrics = dict[str, float]
 
 
 def ppo_update(learner: "Learner", batch: Batch) -> dict[str, float]:
-    """Make `epochs` passes of the run's loss, and return their metrics. This is the default `update_function`.
+    """Train on the run's loss for `epochs` passes, and return the metrics. This is the default `update_function`.
 
     Args:
         learner: The network in training.
@@ -70,7 +70,7 @@ class Learner:
     """The network in training, with its optimisers and schedules.
 
     `fit` trains it on the fast path. For ordinary autograd, write this loop, which equals the default update in
-    float32, less `target_kl` and `fresh_advantages`:
+    float32, except for `target_kl` and `fresh_advantages`:
 
         for minibatch in learner.minibatches(batch):
             with autograd.record():
@@ -78,9 +78,10 @@ class Learner:
             loss.backward()
             learner.apply_gradients()
 
-    With several workers, each has a learner and its own shard of the batch. Samples that are the same on all, as a
-    hook's buffer is, count once. All must draw the same number of minibatches, and make the same calls of `fit`,
-    `gradients`, `apply_gradients`, `set_weights`, `average`, `refresh_targets` and `set_env_attr`, in the same order.
+    With several workers, each has a learner and its own shard of the batch. Samples that are the same on all workers,
+    such as a hook's buffer, count once. All workers must draw the same number of minibatches, and make the same calls
+    of `fit`, `gradients`, `apply_gradients`, `set_weights`, `average`, `refresh_targets` and `set_env_attr`, in the
+    same order.
     """
 
     def __init__(
@@ -103,17 +104,18 @@ class Learner:
         self.state: dict[str, Any] = {}
         """A dict that checkpoints save, and that your hook and advantage function share. Each worker has its own."""
         self.metrics: dict[str, Any] = {}
-        """Those of the last iteration's update. Empty at first."""
+        """The metrics of the last iteration's update. Empty at first."""
         self.rng: np.random.Generator = seeds.generator(self.config.seed, seeds.Stream.LEARNER, self.step)
-        """A NumPy generator that repeats on a resume, and is the same on all workers."""
+        """A NumPy generator that gives the same numbers after a resume, and is the same on all workers."""
         self.rank: int = ranks.index
         """This worker's number, from 0."""
         self.workers: int = ranks.count
         """How many workers there are."""
         self.action_space: Any = agent.spaces.actions.space
-        """The env's, as Gymnasium describes it."""
+        """The env's Gymnasium action space."""
         self._agent = agent
         self._envs = envs
+        self._runtime = runtime
         self._ranks = ranks
         self._is_stopping = is_stopping
         self._compiler = LossCompiler(agent, runtime)
@@ -127,12 +129,12 @@ class Learner:
 
     @property
     def scheduled(self) -> dict[str, float]:
-        """Each setting that takes a schedule, as it stands now."""
+        """The current value of each setting that takes a schedule."""
         return dict(self._scheduled)
 
     @property
     def reward_scale(self) -> float:
-        """A reward or value in the learner's units, times this, is in the env's. `scale_rewards` makes it move."""
+        """The factor from the learner's reward units to the env's. With `scale_rewards` it changes in training."""
         return self._agent.reward_scale
 
     def fit(
@@ -155,12 +157,12 @@ class Learner:
             samples: The batch, or any dict of arrays with B rows that has raw `observations`. The loss finds the
                 other entries in `data`. One whose name ends in `_observations` is normalised too.
             epochs: Passes over the samples. By default the run's. With 0 the terms are only measured, and not logged.
-            minibatch_size: The most samples in a minibatch, over all workers. By default the run's.
-            learning_rate: By default the run's, as it stands now.
+            minibatch_size: The maximum minibatch size, over all workers. By default the run's.
+            learning_rate: By default the run's current learning rate.
             weights: Train only these: names of weights, or of the layers that hold them.
-            optimizer: A value of the `optimizer` setting. Calls that give `optimizer` or `weights` leave the run's
-                own optimiser alone, and share one with the calls that give the same. SOAP's `weight_decay` is
-                of another kind than the others', so it never passes from one kind to the other.
+            optimizer: A value of the `optimizer` setting. A call that passes `optimizer` or `weights` uses a separate
+                optimiser, shared by all calls that pass the same values. The run's `weight_decay` is not carried over
+                between SOAP, where it is decoupled, and the other optimisers.
         """
         options = _read_options(
             epochs=epochs, minibatch_size=minibatch_size, learning_rate=learning_rate, optimizer=optimizer
@@ -204,7 +206,9 @@ class Learner:
             sequences = own_sequences(arrays, sequences, ranks)
         sequence_count = int(ranks.sum(len(sequences)))
         if not sequence_count and length:
-            raise ranks.shared(InputError(f"The samples hold no {length} consecutive steps of one env."))
+            raise ranks.shared(
+                InputError(f"The samples contain no sequence of {length} consecutive steps from one env.")
+            )
         if not sequence_count:
             raise ranks.shared(InputError("The learner was given no samples."))
         # This is how a loss finds `data.clip_range` and the other scheduled settings.
@@ -294,9 +298,9 @@ class Learner:
 
     @property
     def network(self) -> Any:
-        """The Gluon block in training. It has your block's layers as attributes, and what you write takes effect.
+        """The Gluon block in training. Your block's layers are its attributes, and weights that you set take effect.
 
-        Its `collect_params()` are all of `weights()`, so those of the distribution and of a central critic too.
+        Its `collect_params()` covers all of `weights()`, including the distribution's and a central critic's.
         After each of your functions, all workers take the first worker's weights.
         """
         return self._gluon.network()
@@ -317,7 +321,7 @@ class Learner:
         Args:
             name: Any Python name. Its gradients are named as in `NAME.0.weight`.
             factory: Builds the block, of which we train a copy. It may ask by name for `config`, `action_space` and
-                `observation_shape`. Weights that it leaves unset are drawn as a network's are.
+                `observation_shape`. Weights that it leaves unset are initialised as a network's are.
             optimizer: A value of the `optimizer` setting. By default the run's.
         """
         return self._gluon.block(name, factory, _read_options(optimizer=optimizer).get("optimizer"))
@@ -330,15 +334,15 @@ class Learner:
         minibatch_size: int | None = None,
         sequence_length: int | None = None,
     ) -> Iterator[Minibatch]:
-        """Return the shuffled minibatches that `fit` would use, as NDArrays. It seeds MXNet, so that noise resumes.
+        """Return the shuffled minibatches that `fit` would use, as NDArrays. It seeds MXNet, so resuming is exact.
 
         Args:
             samples: As for `fit`.
             epochs: Passes over the samples. By default the run's.
-            minibatch_size: The most samples in a minibatch, over all workers. By default the run's.
-            sequence_length: The rows then lie in sequences of exactly this many consecutive steps of one env, so that
-                `x.reshape((-1, sequence_length))` has one in each row. A sequence goes on past a step that has `ended`,
-                and an env's last may overlap the one before it.
+            minibatch_size: The maximum minibatch size, over all workers. By default the run's.
+            sequence_length: Order the rows in sequences of exactly this many consecutive steps of one env, so that
+                `x.reshape((-1, sequence_length))` has one in each row. A sequence continues past the end of an episode,
+                and an env's last sequence may overlap the one before it.
         """
         options = _read_options(epochs=epochs, minibatch_size=minibatch_size, sequence_length=sequence_length)
         with self._assert_same_call("minibatches", options):
@@ -390,10 +394,10 @@ class Learner:
             self._logged.setdefault(name, []).append(float(to_numpy(term).mean()))
 
     def gradients(self) -> dict[str, np.ndarray]:
-        """Take the gradients that calls of `backward` have added up, of the network and of each block.
+        """Return and clear the gradients that `backward` has accumulated, for the network and each block.
 
         They are NumPy arrays by name, neither clipped nor decayed, and 0 where none arrived. The workers' gradients
-        are averaged, each by its rows of the minibatches. A term that mixes samples sees only its worker's rows.
+        are averaged, weighted by their numbers of rows. A term that mixes samples sees only its worker's rows.
         """
         self._gluon.check_frozen()
         with self._assert_same_call("gradients"):
@@ -406,11 +410,13 @@ class Learner:
     def apply_gradients(
         self, gradients: Mapping[str, Any] | None = None, *, learning_rate: float | None = None
     ) -> None:
-        """Take the gradients, and clip and step. The network and each block do so alone, unless their gradient is 0.
+        """Clip the gradients and take an optimiser step, separately for the network and each block.
+
+        A network or block whose gradient is 0 is skipped.
 
         Args:
             gradients: Use these instead: arrays by name, for all weights of the network, of any blocks, or of both.
-            learning_rate: By default the run's, as it stands now.
+            learning_rate: By default the run's current learning rate.
         """
         rate = _read_options(learning_rate=learning_rate).get("learning_rate", self._scheduled["learning_rate"])
         self._gluon.check_frozen()
@@ -450,11 +456,11 @@ class Learner:
         actions: Any = None,
         action_masks: Any = None,
     ) -> Prediction:
-        """Give all of the network's outputs, with the present weights. Values are in the learner's units.
+        """Return all of the network's outputs, with the current weights. Values are in the learner's units.
 
         Args:
             observations: Raw, as a batch or a rollout holds them, with any leading axes.
-            states: (..., S), with memory. None is a blank memory.
+            states: (..., S), with memory. None means a state of zeros.
             global_state: (..., G). Without it, a central critic gives no `values`.
             actions: (..., K), as a batch holds them. The result then has their `log_probs`.
             action_masks: (..., logits), for those `log_probs`.
@@ -472,7 +478,9 @@ class Learner:
         action_masks: Any = None,
     ) -> Prediction:
         with self._gluon.taken_back():
-            prediction = self._agent.predict(observations, states, global_state, value_scale=value_scale)
+            prediction = self._agent.predict(
+                observations, states, global_state, value_scale=value_scale, runtime=self._runtime
+            )
             if actions is None:
                 return prediction
             log_probs = self._log_probs.of_actions(
@@ -490,7 +498,7 @@ class Learner:
 
         Args:
             weights: Arrays by name, of the shapes that `weights()` gives.
-            reset_optimizer: True clears what the optimisers remember of these weights. A dict of boolean masks, each
+            reset_optimizer: True resets the optimisers' state for these weights. A dict of boolean masks, each
                 of which broadcasts to its weight's shape, clears only those entries.
         """
         current = self.weights()
@@ -522,7 +530,7 @@ class Learner:
             return self._ranks.sum(rows.sum(axis=0)) / self._ranks.sum(len(rows))
 
     def refresh_targets(self) -> Batch:
-        """Return the batch again, with the `old_values`, advantages and targets that the present weights give."""
+        """Return the batch again, with the `old_values`, advantages and targets that the current weights give."""
         if self._remake_batch is None:
             raise InputError("refresh_targets can be called only during an update.")
         with self._assert_same_call("refresh_targets"), self._gluon.taken_back():

@@ -19,7 +19,7 @@ def ppo_loss(F: Any, data: LossData, config: Config) -> dict[str, Tensor]:
 
     `data.log_probs` and `data.entropy` are those of the action distribution that the network gives now, and
     `data.old_log_probs` of the one that it gave while acting. `data.clip_range` and the two `_weight` fields are the
-    settings of those names, as their schedules stand. CleanRL halves the squared value error and this does not, so
+    settings of those names, at their current values. CleanRL halves the squared value error and this does not, so
     its `vf_coef` of 0.5 is a `value_weight` of 0.25.
 
     Args:
@@ -93,7 +93,7 @@ def value_loss(F: Any, data: LossData, config: Config) -> Tensor:
     Args:
         F: MXNet's `nd` or `sym`.
         data: As a loss gets it.
-        config: It chooses the squared error, Huber's or that of `value_bins`, and any `value_clip_range`.
+        config: It selects the squared, Huber or `value_bins` loss, and any `value_clip_range`.
     """
     head = value_head(config)
     if config.baseline == "fitted":  # The network's value is unused, and the baseline's error is only reported.

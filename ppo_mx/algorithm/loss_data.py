@@ -107,8 +107,8 @@ class LossCompiler:
             _check_trace_if_possible(loss, arrays)
         elif loss.trace(arrays) != loss.trace(arrays):
             raise InputError(
-                "The loss computes something else at each call, as with np.random, and the fast path calls it only "
-                "once for many minibatches. Draw with F.random, or put the numbers into the samples."
+                "The loss builds a different computation at each call, as with np.random, and the fast path calls it "
+                "only once for many minibatches. Draw with F.random, or put the numbers into the samples."
             )
         check_gradients(self._agent.model, loss, arrays, rows, config.eager, is_random)
 
@@ -204,7 +204,9 @@ def loss_data(
     extras = {name: result for name, result in results.items() if name not in ("outputs", "values", STATES)}
     for name in extras:
         if name in samples or name in OUR_FIELDS:
-            raise InputError(f"The network's extra output {name!r} has the name of another of the loss's arrays.")
+            raise InputError(
+                f"The network's extra output {name!r} has the same name as another field of the loss's data. Rename it."
+            )
     distribution = agent.distribution
     fields = Fields(samples)
     masks = fields.get(MASKS)

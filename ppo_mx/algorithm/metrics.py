@@ -134,14 +134,14 @@ def check_metric_name(name: Any, config: Config, owner: str) -> None:
     """Refuse a name that cannot be a new column of metrics.csv."""
     taken = OUR_METRICS | set(config._scheduled_settings()) | {f"{key}_mean" for key in config.info_keys}
     if not isinstance(name, str) or not re.fullmatch(COLUMN_NAME, name) or name in taken:
-        raise InputError(f"{owner} cannot be named {name!r}. Use a new name, of letters, digits and _ . / -")
+        raise InputError(f"{owner} cannot be named {name!r}. Use an unused name, made of letters, digits and _ . / -")
 
 
 def checked_metrics(returned: Any, config: Config, owner: str) -> dict[str, float]:
     """Check what a user's function has returned, and return it as plain numbers."""
     if returned is None:
         return {}
-    rule = f"{owner} returns None or a dict of single numbers to log."
+    rule = f"{owner} must return None or a dict of single numbers to log."
     if not isinstance(returned, Mapping):
         raise InputError(rule)
     metrics = {}

@@ -263,7 +263,10 @@ class PlainGluon:
 
     def _check_name(self, name: str, is_copy: bool) -> None:
         if not str(name).isidentifier() or name in self._agent.model.block._children:
-            raise InputError(f"A block cannot be named {name!r}. Use a Python name that begins none of the weights'.")
+            raise InputError(
+                f"A block cannot be named {name!r}. "
+                "Use a Python identifier that is not the first part of any weight's name."
+            )
         if name in self._blocks and isinstance(self._blocks[name], Network) != is_copy:
             raise InputError(f"learner.block and learner.copy_network were both given the name {name!r}.")
 
@@ -466,7 +469,7 @@ class PlainGluon:
                 if (parameter.grad_req == "null") == (name in parameters.trained):
                     raise InputError(
                         f"The grad_req of {name} has changed since its block was built. Set it in the factory. "
-                        "To hold some layers for a while, use nd.stop_gradient, or learner.fit with `weights`."
+                        "To freeze some layers for a while, use nd.stop_gradient, or learner.fit with `weights`."
                     )
 
     def take_gradients(self) -> dict[str, Arrays]:
@@ -484,7 +487,9 @@ class PlainGluon:
             )
         common = [name for name, own in all_shapes[0].items() if all(own == other.get(name) for other in all_shapes)]
         for name in sorted(set().union(*all_reached) - set(common)):
-            message = f"Only some workers have built and run {_title(name)}. All must, before it is trained."
+            message = (
+                f"Only some workers have built and run {_title(name)}. All workers must do so before it is trained."
+            )
             raise ranks.shared(InputError(message))
 
         if sum(all_rows):  # Otherwise these are more gradients of the same minibatch.
@@ -546,7 +551,7 @@ class PlainGluon:
             self._optimizers.add(key, weights, self._block_optimizers[name])
         late = shapes.keys() - self._optimizers[key].gradients.shapes.keys()
         if late:
-            message = f"{min(late)} got its shape after the first step of its block. Give its layer in_units."
+            message = f"{min(late)} got its shape only after its block's first optimiser step. Give its layer in_units."
             raise self._ranks.shared(InputError(message))
         return self._optimizers[key]
 

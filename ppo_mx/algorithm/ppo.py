@@ -64,6 +64,7 @@ class PPO:
         self._hooks = Hooks(agent, self.learner, ranks)
         self._auxiliary = AuxiliaryPhase()
         self._first_env = envs.indices.start * envs.spaces.rows_per_env
+        self._estimate_values = partial(agent.values, runtime=runtime)
         self._policy_kl = PolicyKl(agent, runtime)
 
     @property
@@ -106,7 +107,7 @@ class PPO:
 
     def _learn(self, rollout: Rollout) -> dict[str, Any]:
         """Make the advantages, update the network, and then the observation normalisation. Return the metrics."""
-        rollout = with_values(rollout, self.agent.values)
+        rollout = with_values(rollout, self._estimate_values)
         rollout, hook_metrics = self._hooks.run_rollout_hook(rollout)
         self._update_reward_scale(rollout)
         batch = self.make_batch(rollout)
@@ -146,7 +147,7 @@ class PPO:
     def make_batch(self, rollout: Rollout, refresh: bool = False) -> Batch:
         """Add advantages and value targets to a rollout, and flatten it. With `refresh`, estimate its values again."""
         if refresh:
-            rollout = with_values(rollout, self.agent.values, refresh=True)
+            rollout = with_values(rollout, self._estimate_values, refresh=True)
         rollout = with_fields(rollout, {"rewards": rollout.rewards / self.agent.reward_scale})
 
         if self.config.advantage_function is None:
@@ -200,7 +201,10 @@ class PPO:
         """Go on from a merged state. Return the reasons why any envs had to begin a fresh episode."""
         count = len(state["user_states"])
         if count not in (1, self.ranks.count):
-            raise InputError(f"Each of {count} workers has a learner.state of its own. Resume with --workers {count}.")
+            raise InputError(
+                f"The checkpoint has a separate learner.state for each of {count} workers. "
+                f"Resume with --workers {count}."
+            )
         self.episode_log.restore(state["tally"])
         self.learner.optimizers.restore(state["optimizers"])
         self.learner._gluon.restore(state.get("blocks", {}))

@@ -22,6 +22,7 @@ from ppo_mx.arrays import (
     frozen,
     is_numeric,
     row_count,
+    split_rows,
     take,
     ungrouped,
 )
@@ -39,7 +40,7 @@ class Rollout(Fields):
     """T steps of N rows, each an env or one of its agents, as NumPy arrays of the shape (T, N, ...).
 
     Only `rewards` may be changed. `rollout.NAME = array` adds a field, which reaches the batch and the loss.
-    Rewards and values always share their units: the env's in a hook, and the learner's in an advantage function.
+    Rewards and values are always in the same units: the env's in a hook, and the learner's in an advantage function.
     """
 
     observations: Any
@@ -47,7 +48,7 @@ class Rollout(Fields):
     next_observations: Any
     """What followed each step, before any reset."""
     actions: np.ndarray
-    """(T, N, K): each discrete choice counted from 0, and then the continuous distribution's raw sample."""
+    """(T, N, K): the 0-based index of each discrete action, and then the continuous distribution's raw sample."""
     outputs: np.ndarray
     """(T, N, P): the logits, masked, and then each parameter of the continuous distribution."""
     rewards: np.ndarray
@@ -57,17 +58,17 @@ class Rollout(Fields):
     terminated: np.ndarray
     """True where nothing follows, so that there is no value to bootstrap from."""
     ended: np.ndarray
-    """True where the episode terminated or was cut, so that the next row belongs to another."""
+    """True where the episode terminated or was truncated, so that the next row belongs to another."""
     times: np.ndarray
     """Steps since the episode began."""
     valid: np.ndarray
     """False where a row took no step: it was resetting, absent, or past its last path. Nothing is learned there."""
     info: Mapping[str, np.ndarray]
-    """By `step_info_keys`. It holds NaN where a step's info lacked the key."""
+    """An array for each of `step_info_keys`. It holds NaN where a step's info lacked the key."""
     action_masks: np.ndarray
     """With `action_masks`: true for each legal option."""
     global_state: np.ndarray
-    """With `central_critic`, what the value reads. `next_global_state` has what followed."""
+    """With `central_critic`, the critic's input. `next_global_state` has what followed."""
     states: np.ndarray
     """With memory, the state before each step. `next_states` has the one after it."""
 
@@ -89,7 +90,9 @@ class Rollout(Fields):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name in self._reserved or not str(name).isidentifier():
-            raise InputError(f"You may change a rollout's rewards and add fields of new names, but not {name!r}.")
+            raise InputError(
+                f"A rollout's {name!r} cannot be set. You may change its rewards, and add fields with new names."
+            )
         for key, part in ungrouped({name: value}).items():
             self._arrays[key] = _checked_field(name, np.array(part), self.valid.shape)
             self._changed.append(key)
@@ -146,9 +149,9 @@ def finish(rollout: Rollout, length: int, next_inputs: Arrays, times: np.ndarray
     tables["ended"] = (tables["ended"] | tables["terminated"]) & valid
     tables["terminated"] = tables["terminated"] & valid
 
-    last_inputs = {name: array.copy() for name, array in next_inputs.items()}
+    last_inputs = split_rows({name: array.copy() for name, array in next_inputs.items()})
     for row in np.flatnonzero(valid[-1]).tolist():
-        rollout._successors.setdefault((length - 1, row), take(last_inputs, row))
+        rollout._successors.setdefault((length - 1, row), last_inputs[row])
 
     rollout._arrays = tables
     rollout._infos = take(rollout._infos, slice(length))
@@ -188,7 +191,7 @@ def with_values(
     # The roll wraps the first time round to the last. No valid step keeps that: there, as at an episode's end, the
     # lines below put the value of the stored successor, or 0.
     next_values = np.roll(values, -1, axis=0)
-    places = sorted(place for place in rollout._successors if not terminated[place])
+    places = sorted(place for place in rollout._successors if not terminated.item(place))
     if places:
         inputs = {}
         for name in _followed_inputs(rollout):
@@ -204,7 +207,7 @@ def gae_targets(rollout: Rollout, config: Config) -> dict[str, np.ndarray]:
 
     Args:
         rollout: Its rewards and values are in the learner's units, and so are the results.
-        config: It reads `gamma`, `gae_lambda`, `value_lambda` and `value_target`, as any schedules stand.
+        config: Supplies the current `gamma`, `gae_lambda`, `value_lambda` and `value_target`.
     """
 
     gamma = value_at(config.gamma, rollout._step, config.total_steps)
@@ -238,14 +241,17 @@ def gae(
     Args:
         rewards: In any units.
         values: In the same units.
-        next_values: Those of the observations that truly followed, before any reset.
+        next_values: The values of the next observations, before any reset.
         terminated: True where the next value does not count.
         ended: True where an episode ended. Nothing is carried back over such a step.
-        gamma: The discount.
+        gamma: The discount factor.
         gae_lambda: With 1, advantage + value is the bootstrapped discounted return.
     """
     if isinstance(gamma, Schedule) or isinstance(gae_lambda, Schedule):
-        raise InputError('gae takes numbers. Ask for `scheduled`, and pass scheduled["gamma"] and its like.')
+        raise InputError(
+            "gae takes numbers, not schedules. "
+            'Add an argument `scheduled` to your function, and pass scheduled["gamma"] and scheduled["gae_lambda"].'
+        )
     shapes = {array.shape for array in (rewards, values, next_values, terminated, ended)}
     if len(shapes) != 1 or rewards.ndim != 2:
         raise InputError(f"gae takes arrays of one shape (T, N), but these have {shapes}.")

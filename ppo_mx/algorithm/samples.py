@@ -85,7 +85,7 @@ def _read_samples(agent: "Agent", samples: Any) -> Arrays:
     for name in dict.fromkeys([OBSERVATIONS, *samples]):
         if name in COMPUTED or not str(name).isidentifier():
             raise InputError(
-                f"The samples cannot have an entry {name!r}. Use a Python name other than {', '.join(COMPUTED)}."
+                f"The samples cannot have an entry {name!r}. Use a Python identifier other than {', '.join(COMPUTED)}."
             )
         if is_observation(name):
             parts, leading = agent.spaces.observations.read(samples[name])
@@ -119,8 +119,8 @@ def check_rows(agent: "Agent", arrays: Arrays, count: int) -> None:
     sizes = agent.spaces.actions.sizes
     if sizes and "actions" in arrays:
         choices = arrays["actions"][:, : len(sizes)]
-        if ((choices < 0) | (choices >= sizes) | (choices % 1 != 0)).any():
-            raise InputError(f"The samples' actions must count each choice from 0, among {sizes} options.")
+        if ((choices < 0) | (choices >= sizes) | (choices != np.floor(choices))).any():
+            raise InputError(f"The samples' actions must be 0-based indices, among {sizes} options.")
 
 
 def _check_inputs_are_there(agent: "Agent", arrays: Arrays) -> None:

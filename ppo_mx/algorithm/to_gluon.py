@@ -44,7 +44,9 @@ def _write_weights(block: Any, weights: Arrays, allow_missing: bool) -> None:
         try:
             parameters[name]._load_init(mx.nd.array(array), None, cast_dtype=True)
         except AssertionError:
-            raise InputError(f"The run's {name} is {array.shape}, and the block's {parameters[name].shape}.") from None
+            raise InputError(
+                f"{name} has the shape {array.shape} in the run, but {parameters[name].shape} in the block."
+            ) from None
     written = {parameters[name] for name in weights}
     missing = [name for name, parameter in parameters.items() if parameter not in written]
     if missing and not allow_missing:

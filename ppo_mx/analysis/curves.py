@@ -48,6 +48,8 @@ def default_metrics(methods: Methods) -> list[str]:
     names = list(OVERVIEW)
     if "policy_kl" not in table.header():
         names[names.index("policy_kl")] = "approx_kl"
+    if table.column("epsilon")[1].any():
+        names.append("epsilon")
     return [name for name in names if len(table.column(name)[0])] or [TRAINING_RETURN]
 
 

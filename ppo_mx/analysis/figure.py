@@ -25,9 +25,9 @@ METRIC_LABELS = {
     "return": "training return\nof each episode",
     "policy_kl": "KL, old to new policy",
     "approx_kl": "approximate KL",
-    "clip_fraction": "clipped share",
+    "clip_fraction": "clip fraction",
     "explained_variance": "explained variance",
-    "value_std": "deviation of values",
+    "value_std": "standard deviation\nof values",
 }
 AXIS_LABELS = {"steps": "steps", "frames": "frames", "time": "wall time, minutes"}
 # In inches: a column of a two-column paper, and the text of a one-column paper.
@@ -38,7 +38,7 @@ GRID_POINTS = 300  # of a mean or a profile
 FEWEST_POINTS_WITHOUT_MARKERS = 10
 LINE_STYLES = ("-", "--", "-.")  # Dots are for unfinished runs.
 STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # A $ in a label is text.
+    "text.parse_math": True,  # A log axis needs it. `_literal` escapes the $ in a label.
     "text.usetex": False,
     "pdf.fonttype": 42,  # TrueType, since publishers refuse the default, Type 3.
     "ps.fonttype": 42,
@@ -98,6 +98,7 @@ def plot_panels(panels: Sequence[Panel], methods: Sequence[str], against: str, w
         for line, curves in panel.lines.items():
             draw(axes, curves, _line_style(line, styles))
         _set_ticks(axes, against, width / columns)
+        _fit_axis_to_metric(axes, panel.metric)
         if not shares_title:
             scale = min(width / columns / 1.25, 1)  # A small panel gets smaller type.
             axes.set_title(_wrap(panel.env, width / columns / scale), size=scale * STYLE["axes.titlesize"], pad=3)
@@ -144,12 +145,26 @@ def _set_ticks(axes: Axes, against: str, inches: float) -> None:
     axes.grid(True)
 
 
+def _fit_axis_to_metric(axes: Axes, metric: str) -> None:
+    """Give the KL a log axis and end the explained variance's at -1, so that extremes do not flatten their curves."""
+    lowest, highest = axes.dataLim.intervaly
+    if metric == "policy_kl" and highest > 0:
+        axes.set_yscale("log")
+    if metric == "explained_variance" and lowest < -1 < highest:
+        axes.set_ylim(-1, 1.05)
+
+
 def _metric_label(metric: str, inches: float) -> str:
     return METRIC_LABELS.get(metric) or _wrap(metric, inches)
 
 
 def _wrap(text: str, inches: float) -> str:
-    return textwrap.fill(printable(text), int(inches * CHARACTERS_PER_INCH), break_on_hyphens=False)
+    return _literal(textwrap.fill(printable(text), int(inches * CHARACTERS_PER_INCH), break_on_hyphens=False))
+
+
+def _literal(text: str) -> str:
+    """Return text that Matplotlib will not read as a formula."""
+    return text.replace("$", r"\$")
 
 
 def _add_curve_legend(figure: Figure, panels: Sequence[Panel], styles: Mapping[str, dict[str, Any]]) -> None:
@@ -185,7 +200,7 @@ def _describe_bands(seed_counts: Collection[int]) -> str:
         return "Line: mean of the seeds. Band: their range."
     if min(counts) >= FEWEST_SEEDS:
         return "Line: mean of the seeds. Band: 95% bootstrap interval."
-    return f"Line: mean of the seeds. Band: 95% bootstrap interval, or the range of under {FEWEST_SEEDS} seeds."
+    return f"Line: mean of the seeds. Band: 95% bootstrap interval, or the range if under {FEWEST_SEEDS} seeds."
 
 
 def _add_legend(figure: Figure, entries: Mapping[Line2D, str], title: str) -> None:
@@ -254,7 +269,7 @@ def plot_profiles(by_scale: Mapping[str, Mapping[str, Scores]]) -> Figure:
     entries: dict[Line2D, str] = {}
     title = ""
     for number, (scale, methods) in enumerate(by_scale.items(), start=1):
-        axes = figure.add_subplot(1, len(by_scale), number, xlabel=scale, ylabel="fraction of runs above it")
+        axes = figure.add_subplot(1, len(by_scale), number, xlabel=_literal(scale), ylabel="fraction of runs above it")
         all_scores = np.concatenate([np.concatenate(scores) for scores in methods.values()])
         margin = 0.05 * (np.ptp(all_scores) or 1)
         thresholds = np.linspace(all_scores.min() - margin, all_scores.max() + margin, GRID_POINTS)
@@ -275,7 +290,7 @@ def plot_fractions(fractions: Mapping[str, float], meaning: str) -> Figure:
     """Draw a bar for each name, from the top down, on an axis from 0 to 1."""
     figure = PaperFigure(TEXT_WIDTH, 0.6 + 0.25 * len(fractions))
     axes = figure.subplots()
-    axes.barh(list(fractions), list(fractions.values()))
+    axes.barh([_literal(name) for name in fractions], list(fractions.values()))
     axes.invert_yaxis()
     axes.set(xlabel=meaning, xlim=(0, 1))
     return figure

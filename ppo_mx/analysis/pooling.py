@@ -75,7 +75,7 @@ def pool(runs: Mapping[Run, str | None]) -> Pooling:
             if label:
                 subject = f"Runs labelled {label}"
             differences_text = _list_differences(members, _distinguishing_facts(members))
-            pooling.notes.append(f"{subject} are kept apart, as they differ in {differences_text}.")
+            pooling.notes.append(f"{subject} that differ in {differences_text} are shown as separate methods.")
     for namesakes in split(methods, _title):
         for method, differences in zip(namesakes, _tell_apart(namesakes), strict=True):
             pooling.add(method, _title(method), differences)

@@ -232,7 +232,7 @@ class Report:
         notes = list(self._pooling.notes)
         seed_counts = self.scores.groupby(["method", "shows", "env"]).size()
         if not self._each_run and (seed_counts < statistics.FEWEST_SEEDS).any():
-            notes.append(f"A number with under {statistics.FEWEST_SEEDS} seeds has no interval.")
+            notes.append(f"A result with fewer than {statistics.FEWEST_SEEDS} seeds has no confidence interval.")
         for method, _, scores in self._comparable_scores():
             by_env = scores.groupby("env")
             if by_env.size().nunique() > 1:
@@ -249,7 +249,7 @@ class Report:
         for _, _, scores in self._comparable_scores():
             _, normalized = self._normalize(scores)
             envs += [env for env in scores["env"] if env not in normalized]
-        reason = "is in no interquartile mean, as it has no reference scores. Give them with --reference"
+        reason = "is not in the interquartile mean, as it has no reference scores. Give them with --reference"
         return [f"{env} {reason}" for env in dict.fromkeys(envs)]
 
     def _listed_scores(self) -> pd.DataFrame:

@@ -28,7 +28,7 @@ def results(*paths: PathLike, groups: Mapping[str, Paths] | None = None) -> "Res
 
     Args:
         *paths: Run folders, folders that hold them at any depth, or `pretrained:NAME`.
-        groups: Further paths by name. The runs of each name are one method, whatever they differ in.
+        groups: More paths, by name. The runs of each name are pooled as one method, even if they differ.
     """
     require_extra("plot", "Reading results")
     named_paths = {}
@@ -40,8 +40,8 @@ def results(*paths: PathLike, groups: Mapping[str, Paths] | None = None) -> "Res
 class Results:
     """Many runs as pandas frames, a table and a figure. `ppo_mx.results` makes it.
 
-    Every frame has the columns `method`, `env` and `seed`. All but `runs` hold only the runs that count: a seed once,
-    and no selection run of a study. Whatever is left out, such as a damaged folder, is named on stderr.
+    Every frame has the columns `method`, `env` and `seed`. All but `runs` leave out repeated seeds and a study's
+    selection runs. Whatever is left out, such as a damaged folder, is named on stderr.
     """
 
     def __init__(self, runs: Mapping[Run, str | None], damage: Sequence[str]) -> None:
@@ -54,7 +54,9 @@ class Results:
         self._pooling.left_out += damage
         if 0 < len(counted) < len(runs):
             count = len(runs) - len(counted)
-            self._pooling.left_out.append(f"a study's selection runs ({count}), whose scores chose the settings")
+            self._pooling.left_out.append(
+                f"a study's selection runs ({count}), whose scores were used to choose the settings"
+            )
 
     def __repr__(self) -> str:
         return f"<Results of {len(self._runs)} runs: {', '.join(self._pooling.methods)}>"
@@ -152,12 +154,12 @@ class Results:
         baseline: str | None = None,
         each_run: bool = False,
     ) -> "pd.DataFrame | str":
-        """Return the report: each method's mean return on each env, its aggregates, and its chance against a baseline.
+        """Return the report: each method's mean returns, aggregates and probability of beating a baseline.
 
         Args:
-            format: "text", "csv", "markdown" or "latex" gives text. By default it is a frame with a row for a number.
+            format: "text", "csv", "markdown" or "latex" gives text. By default it is a frame with a row per number.
             scores: Read only this file of each run, which holds the output of `evaluate --json`.
-            reference: The scores that count as 0 and 1 on each env. Atari games have their own.
+            reference: The scores that are normalised to 0 and 1 on each env. Atari games have their own.
             baseline: The method that the others are compared with. By default the one named PPO, or else the first.
             each_run: Give a row for each run, unfinished ones too, in place of the comparison.
         """
@@ -182,7 +184,10 @@ class Results:
         from ppo_mx.analysis.statistics import given_reference
 
         if self._has_only_selection:
-            raise InputError("These are a study's selection runs, whose scores chose the settings and are too good.")
+            raise InputError(
+                "These are a study's selection runs, whose scores were used to choose the settings and so are biased "
+                "upwards. Train best.py on new seeds, and report those runs."
+            )
         references = {env: given_reference(env, ends) for env, ends in (reference or {}).items()}
         return Report(self._pooling, scores, references, baseline, each_run)
 

@@ -288,7 +288,7 @@ def _read_score_files(run: Run, only: str | None) -> tuple[list[Score], list[str
         if shows is not None:
             scores.append(Score(run, shows, result))
         elif path.parent == run.folder.path:  # scores/ keeps those of earlier checkpoints as a matter of course.
-            left_out.append(f"{path} is of weights that are neither the run's last nor its best")
+            left_out.append(f"{path} scores weights that are neither the run's last nor its best")
     return scores, left_out
 
 

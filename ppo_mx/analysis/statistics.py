@@ -146,7 +146,7 @@ def given_reference(env: str, ends: Any) -> Reference:
     except (TypeError, ValueError):
         low = high = math.nan
     if not -math.inf < low < high < math.inf:
-        raise InputError(f"{env} needs two scores, with LOW under HIGH, as in Hopper-v5=0:3500. Got: {ends}")
+        raise InputError(f"{env} needs two scores, with LOW below HIGH, as in Hopper-v5=0:3500. Got: {ends}")
     return Reference(low, high)
 
 

@@ -24,8 +24,8 @@ def train(arguments: list[str], presets: Presets) -> None:
     parser.add_argument(
         "--resume",
         action="store_true",
-        help="If --run-dir holds a run of the same settings and code, go on with it. "
-        "A requeued job can repeat its line.",
+        help="If --run-dir holds a run of the same settings and code, resume it. "
+        "A requeued job can then repeat the same command.",
     )
     options, experiment = presets.parse_experiment(parser, arguments, on_every_rank=True)
 
@@ -36,21 +36,21 @@ def train(arguments: list[str], presets: Presets) -> None:
 
 
 def resume(arguments: list[str], presets: Presets) -> None:
-    parser = Parser("resume", "Go on from a run's last whole checkpoint, and print its folder.")
+    parser = Parser("resume", "Resume a run from its last complete checkpoint, and print its folder.")
     parser.add_argument("run", type=Path, metavar="RUN", help="The run folder.")
     # The numbers stay text, for the config to read, so that 1e6 works.
     parser.add_argument(
-        "--total-steps", metavar="N", help="A new end. Schedules with no duration of their own stretch to it."
+        "--total-steps", metavar="N", help="A new total. Schedules with no duration of their own are stretched to it."
     )
     parser.add_argument("--workers", metavar="N", help="A new number of MPI processes.")
-    parser.add_argument("--threads", metavar="N", help="A new number of threads for each.")
+    parser.add_argument("--threads", metavar="N", help="A new number of threads per worker.")
     parser.add_argument(
         "--current-code",
         dest="code",
         action="store_const",
         const="current",
         default="saved",
-        help="Go on with your files as they are now. The run keeps its earlier copies.",
+        help="Resume with your files as they are now. The run keeps its earlier copies.",
     )
     options = parser.parse(arguments)
 
@@ -69,7 +69,7 @@ def resume(arguments: list[str], presets: Presets) -> None:
 def evaluate(arguments: list[str], presets: Presets) -> None:
     parser = Parser("evaluate", "Score a run's policy on whole episodes, whose seeds training never used.")
     _add_policy_options(parser)
-    parser.add_argument("--episodes", metavar="N", help="How many to play. By default the run's eval_episodes.")
+    parser.add_argument("--episodes", metavar="N", help="The number of episodes. By default the run's eval_episodes.")
     _add_play_options(parser)
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     options = parser.parse(arguments)
@@ -89,10 +89,12 @@ def evaluate(arguments: list[str], presets: Presets) -> None:
 
 
 def record(arguments: list[str], presets: Presets) -> None:
-    parser = Parser("record", "Film a run's policy, in colour and at the env's own speed. No display is needed.")
+    parser = Parser(
+        "record", "Record a video of a run's policy, in colour and at the env's frame rate. No display is needed."
+    )
     parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="An .mp4 or .gif file.")
     _add_policy_options(parser)
-    parser.add_argument("--episodes", default="1", metavar="N", help="How many to play. By default 1.")
+    parser.add_argument("--episodes", default="1", metavar="N", help="The number of episodes. By default 1.")
     parser.add_argument(
         "--observations",
         action="store_true",
@@ -144,7 +146,9 @@ def _add_policy_options(parser: Parser) -> None:
 
 def _add_play_options(parser: Parser) -> None:
     parser.add_argument(
-        "--seed", metavar="N", help="Picks the episodes and the sampled actions. By default the run's seed."
+        "--seed",
+        metavar="N",
+        help="The random seed for the episodes and the sampled actions. By default the run's seed.",
     )
     parser.add_argument(
         "--deterministic",
@@ -152,7 +156,9 @@ def _add_play_options(parser: Parser) -> None:
         help="Take the most likely action. The run's eval_deterministic decides by default.",
     )
     parser.add_argument("--sampled", action="store_true", help="Sample actions from the policy.")
-    parser.add_argument("--max-steps", metavar="N", help="Cut an episode here. By default the run's eval_max_steps.")
+    parser.add_argument(
+        "--max-steps", metavar="N", help="Truncate an episode at this many steps. By default the run's eval_max_steps."
+    )
     parser.add_argument(
         "--set",
         action="append",

@@ -67,7 +67,7 @@ class Parser(argparse.ArgumentParser):
             self._add_settings(types)
         options, extras = self.parse_known_args(self._normalize(arguments))
         if extras:
-            raise InputError(f"{extras[0]!r} belongs to no flag. A setting is typed as --name value.")
+            raise InputError(f"{extras[0]!r} does not follow a flag. Give a setting as --name value.")
         options.settings = {}
         for name, setting_type in types.items():
             words = vars(options).pop(SETTING_PREFIX + name, None)
@@ -128,9 +128,12 @@ class Parser(argparse.ArgumentParser):
 
     def _suggest_flag(self, flag: str) -> str:
         flags = list(self._option_string_actions)
-        if self._config_class is None:
-            return suggest(flag, flags)
-        return suggest_setting(flag, self._config_class, flags)
+        if self._config_class is not None:
+            return suggest_setting(flag, self._config_class, flags)
+        suggestion = suggest(flag, flags)
+        if self._has_flag("--set"):
+            suggestion += " To change a setting, use --set NAME=VALUE."
+        return suggestion
 
 
 class _Formatter(argparse.HelpFormatter):

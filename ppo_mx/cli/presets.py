@@ -135,7 +135,7 @@ def _experiment_like_run(source: str, current_code: bool) -> Experiment:
     folder = RunFolder(source)
     experiment = folder.read_experiment(current_code)
     for changed in experiment.code.changed_paths():
-        say(f"{changed} has changed, and the run's copy is used. To take the change, add --current-code.")
+        say(f"{changed} has changed, and the run's copy is used. To use the changed file, add --current-code.")
     origin = Origin(folder.read_record().source, source, "that run", with_defaults(folder.read_settings()))
     return dataclasses.replace(experiment, origin=origin, is_as_saved=False)
 
@@ -168,7 +168,7 @@ def list_presets(arguments: list[str], presets: Presets) -> None:
     else:
         for name in presets.names():
             print(f"{name:19}{presets.module(name).__doc__}")
-        print("\nTrained agents. Each name stands for a run folder, as in evaluate, record and --init-from:")
+        print("\nTrained agents. Use a name in place of a run folder, as in evaluate, record and --init-from:")
         for name in shipped_agents():
             folder = RunFolder(name)
             print(f"{name:28}{folder.read_settings()['env']}, after {folder.checkpoints.steps()[-1]:,} steps")

@@ -28,15 +28,15 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "train": Command("one_run:train", "PRESET_OR_FILE.py [FLAGS]", "train a new run, also like a saved RUN"),
+    "train": Command("one_run:train", "PRESET_OR_FILE.py [FLAGS]", "train a new run, or repeat a saved RUN"),
     "presets": Command("presets:list_presets", "", "list the shipped presets and agents"),
-    "resume": Command("one_run:resume", "RUN", "go on from the last checkpoint"),
+    "resume": Command("one_run:resume", "RUN", "continue from the last checkpoint"),
     "evaluate": Command("one_run:evaluate", "RUN", "score a run's policy"),
-    "record": Command("one_run:record", "RUN --output FILE", "film it, as MP4 or GIF"),
-    "export": Command("one_run:export", "RUN --output FILE.onnx", "save it for onnxruntime"),
+    "record": Command("one_run:record", "RUN --output FILE", "record a video, as MP4 or GIF"),
+    "export": Command("one_run:export", "RUN --output FILE.onnx", "save a policy as ONNX"),
     "runs": Command("report:runs", "[PATH...]", "list runs, with their status"),
     "plot": Command("report:plot", "RUN... --output FILE", "draw learning curves"),
-    "sweep": Command("sweep:sweep", "PRESET_OR_FILE.py [FLAGS]", "train seeds by a grid of settings"),
+    "sweep": Command("sweep:sweep", "PRESET_OR_FILE.py [FLAGS]", "train a grid of settings and seeds"),
     "tune": Command("tune:tune", "PRESET_OR_FILE.py [FLAGS]", "search for better settings"),
     "report": Command("report:report", "RUN...", "compare methods over envs and seeds"),
 }

@@ -43,7 +43,7 @@ def _listing(rows: list[dict[str, Any]]) -> "pd.DataFrame":
     settings = [name for name in rows[0] if name not in RUN_COLUMNS]
     shown = dict.fromkeys((row["source"] for row in rows), settings)
     if len(settings) > MOST_COMPARED_SETTINGS and len(shown) > 1:
-        say("A run's settings are compared with those of its own preset or module. --json has all that differ.")
+        say("Only settings that differ among runs of the same preset or module are shown. --json has all that differ.")
         for namesakes in split(rows, lambda row: row["source"]):
             shown[namesakes[0]["source"]] = [name for name in differing(namesakes) if name in settings]
     lines = []
@@ -74,7 +74,7 @@ def report(arguments: list[str], presets: Presets) -> None:
         nargs="+",
         default=[],
         metavar="ENV=LOW:HIGH ...",
-        help="The scores that count as 0 and 1, so that several envs can share an aggregate. Atari has its own.",
+        help="The scores that are normalised to 0 and 1, so that several envs can be aggregated. Atari has its own.",
     )
     parser.add_argument(
         "--baseline",
@@ -117,7 +117,10 @@ def plot(arguments: list[str], presets: Presets) -> None:
     )
     parser.add_argument("--against", choices=AXES, default="steps", help="The horizontal axis.")
     parser.add_argument(
-        "--width", type=float, metavar="INCHES", help="By default 3.25 for one panel, and 5.5 for several."
+        "--width",
+        type=float,
+        metavar="INCHES",
+        help="The plot's width. By default 3.25 for one panel, and 5.5 for several.",
     )
     options = parser.parse(arguments)
 
@@ -134,7 +137,7 @@ def _add_run_arguments(parser: Parser) -> None:
         nargs="+",
         default=[],
         metavar="NAME PATH...",
-        help="Pool these runs as one method, whatever they differ in. May be repeated.",
+        help="Pool these runs as one method, even if they differ. May be repeated.",
     )
 
 

@@ -174,7 +174,7 @@ def run_jobs(next_job: Callable[[], Job | None], slot_count: int) -> None:
                     job.is_stopping = True
                     child.process.terminate()
     except KeyboardInterrupt:
-        raise KeyboardInterrupt("Interrupted. Run the same command again to go on.") from None
+        raise KeyboardInterrupt("Interrupted. Run the same command again to continue.") from None
     finally:
         _stop_all(running, pool)
 
@@ -231,7 +231,7 @@ def _outcome_of(job: Job, error: BaseException | None) -> Outcome | None:
     """Say how a job's child ended. Return None if it was killed and should be started again."""
     run = job.run
     if job.is_stopping:
-        say(f"{run.name} is stopped early.")
+        say(f"{run.name} was stopped early.")
         return Outcome.STOPPED
     score = run.score()
     if score is not None:
@@ -286,7 +286,9 @@ def plan_for_children(experiment: Experiment) -> RunPlan:
     unsaved = plan.experiment.unsaved_references()
     if unsaved:
         name = references.display_name(unsaved[0])
-        raise InputError(f"No module has {name} at its top level, so the runs' processes cannot find it.")
+        raise InputError(
+            f"{name} is not defined at the top level of a module, so the runs' processes cannot import it."
+        )
     return plan
 
 

@@ -354,13 +354,15 @@ def _parse_distribution(name: str, values: Any, config: Config) -> BaseDistribut
         values = [values]
     if len(values) > 1:
         if any(callable(value) for value in values):
-            raise InputError(f"The choices for {name} must name their code as text, as in 'my_module:my_function'.")
+            raise InputError(
+                f"The choices for {name} must be strings that name the code, as in 'my_module:my_function'."
+            )
         choices = [to_flag(parse_value(config, name, value)) for value in values]
         return CategoricalDistribution(list(dict.fromkeys(choices)))
 
     error = InputError(
         f"The search over {name} takes a range as LOW:HIGH or log:LOW:HIGH, or two or more choices. "
-        "A range must rise, and a log range lie above 0."
+        "LOW must be below HIGH, and above 0 in a log range."
     )
     if not values:
         raise error

@@ -1,8 +1,6 @@
 """The `sweep` command: each seed at each point of a grid of settings, and then their report."""
 
-import hashlib
 import itertools
-import json
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -29,6 +27,7 @@ from ppo_mx.config import Config
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.config.metadata import refuse_idle_setting, setting_names
 from ppo_mx.config.setting_types import to_flag
+from ppo_mx.config.syntax import digest_of
 from ppo_mx.errors import InputError, RunError, printing_to_stderr, require_extra, say
 from ppo_mx.run.announcement import announce_origin
 from ppo_mx.run.planning import RunPlan
@@ -41,13 +40,13 @@ Grid = Mapping[str, Sequence[str]]
 
 
 def _make_parser() -> Parser:
-    parser = Parser("sweep", "Train seeds by a grid of settings, then compare them. Run it again to go on.")
+    parser = Parser("sweep", "Train a grid of settings on several seeds, then compare them. Run it again to continue.")
     parser.add_argument(
         "--seeds",
         nargs="+",
         default=["1-3"],
         metavar="SEED ...",
-        help="The seeds themselves, as in 1 2 3 or 1-10. By default 1-3.",
+        help="The seeds to train, as in 1 2 3 or 1-10. By default 1-3.",
     )
     parser.add_argument(
         "--grid",
@@ -64,7 +63,9 @@ def _make_parser() -> Parser:
         metavar="DIR",
         help="The folder of the runs, the table and the plot. By default one under runs/, named after the settings.",
     )
-    parser.add_argument("--jobs", type=int, metavar="N", help="Runs at a time. By default one for each core.")
+    parser.add_argument(
+        "--jobs", type=int, metavar="N", help="The number of runs to train in parallel. By default one for each core."
+    )
     return parser
 
 
@@ -95,7 +96,7 @@ def sweep(arguments: list[str], presets: Presets) -> None:
         with folder_lock(folder):
             _write_report(folder)
     if queue.pending:
-        say(f"Other commands are training {len(queue.pending)} runs. The last to end leaves the whole table.")
+        say(f"Other commands are training {len(queue.pending)} runs. The last to finish writes the complete table.")
     failures = len(queue.outcomes) - queue.outcomes.count(Outcome.SCORED)
     if failures:
         raise RunError(f"{failures} of {len(runs)} runs failed. Their logs are in {folder}.")
@@ -152,8 +153,8 @@ def _parse_grid(axes: Sequence[Sequence[str]], config: Config) -> Grid:
             values = expand_env_sets(config, values)
         if len(values) < 2:
             raise InputError(
-                "--grid takes a setting and two or more values, with spaces between them, as in: "
-                f"--grid learning-rate 1e-3 3e-4. Commas belong to schedules and lists. Got: {' '.join(words)}"
+                "--grid takes a setting and two or more values, with spaces between them, as in: --grid learning-rate "
+                f"1e-3 3e-4. Commas are only for schedules and lists. Got: {' '.join(words)}"
             )
         if name == "seed" or name in grid:
             raise InputError(f"--grid names {name}, which is being varied already.")
@@ -215,7 +216,7 @@ def default_folder(command: str, source: str, plan: RunPlan, varied: Collection[
 
 
 def _digest(data: Any) -> str:
-    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:6]
+    return digest_of(data)[:6]
 
 
 def _write_report(folder: Path) -> None:

@@ -26,16 +26,18 @@ if TYPE_CHECKING:  # These need the extra, so they are imported only after `requ
 MODULE_COPY = "before_tuning"
 BASE_FOLDER = ".base"
 """A run that is never trained. It records the settings and code that the study began with."""
-LOST_RUNS = "Some runs could not write to {}, so no winner is chosen. Make room, and run the same command again."
+LOST_RUNS = (
+    "Some runs could not write to {}, so no winner is chosen. Free some disk space, and run the same command again."
+)
 
 FinalScores = Mapping[int, Sequence[float]]
 """Each finalist's scores on the fresh seeds, by the number of its trial."""
 
 
 def _make_parser() -> Parser:
-    parser = Parser("tune", "Search for better settings, and write them as best.py. Run it again to go on.")
+    parser = Parser("tune", "Search for better settings, and write them as best.py. Run it again to continue.")
     parser.add_argument(
-        "--trials", type=int, default=30, metavar="N", help="How many the study is to have in all. By default 30."
+        "--trials", type=int, default=30, metavar="N", help="The total number of trials in the study. By default 30."
     )
     parser.add_argument(
         "--search",
@@ -51,7 +53,8 @@ def _make_parser() -> Parser:
         nargs="+",
         default=[],
         metavar="ENV=LOW:HIGH ...",
-        help="Train each trial on all of these, with the scores that count as 0 and 1. Atari needs only names or sets.",
+        help="Train each trial on all of these envs. LOW and HIGH are the scores that are normalised to 0 and 1. "
+        "For Atari, give only the names of games or of sets of games.",
     )
     parser.add_argument(
         "--study-dir",
@@ -59,7 +62,9 @@ def _make_parser() -> Parser:
         metavar="DIR",
         help="The folder of the study and its runs. By default one under runs/, named after the settings.",
     )
-    parser.add_argument("--jobs", type=int, metavar="N", help="Trials at a time. By default one for each core.")
+    parser.add_argument(
+        "--jobs", type=int, metavar="N", help="The number of trials to train in parallel. By default one for each core."
+    )
     parser.add_argument(
         "--finalists",
         type=int,
@@ -113,7 +118,7 @@ def tune(arguments: list[str], presets: Presets) -> None:
         if study.is_over():
             final_scores = _train_finalists(study, options.finalists, options.final_seeds, slot_count)
     if final_scores is None:
-        say("Other commands are training the last runs. The last to end writes best.py.")
+        say("Other commands are training the last runs. The last to finish writes best.py.")
         return
     with folder_lock(folder):
         _write_trials(study, list(space), final_scores)
@@ -132,7 +137,9 @@ def _parse_envs(words: Sequence[str], base: Experiment) -> dict[str, "Reference"
         plan_for_children(base.replace(env=env))
         reference = given or published_reference(base.config, env)
         if reference is None:
-            raise InputError(f"Scores on several envs need one scale. Give those that count as 0 and 1: {env}=LOW:HIGH")
+            raise InputError(
+                f"Scores on several envs need a common scale. Give the scores to normalise to 0 and 1: {env}=LOW:HIGH"
+            )
         envs[env] = reference
     return envs
 
@@ -198,7 +205,7 @@ def _write_trials(study: "Study", setting_names: list[str], final_scores: FinalS
 def _write_importances(study: "Study") -> None:
     from ppo_mx.analysis import figure
 
-    bars = figure.plot_fractions(study.importances(), "importance in setting the better trials apart")
+    bars = figure.plot_fractions(study.importances(), "hyperparameter importance")
     with output_file(study.folder / "importance.png", [".png"]) as draft:
         bars.savefig(draft)
 

@@ -123,8 +123,8 @@ def set_constants(module: ModuleType, constants: Mapping[str, str]) -> None:
     for name, text in constants.items():
         if text.startswith(NO_LITERAL):
             raise InputError(
-                f"A script set {module.__name__}.{name} to a value that a run cannot keep, so no other process has it. "
-                "Set it in a module, or pass it through env_kwargs."
+                f"A script set {module.__name__}.{name} to a value that a run cannot save, so other processes would "
+                "not see it. Set it in a module, or pass it through env_kwargs."
             )
         *class_names, attribute = name.split(".")
         owner = module

@@ -241,7 +241,7 @@ def _find_class(saved: Any, supplied: Config | None, find: abc.Callable[[str, An
             raise InputError(f"config_class must be a 'module:attribute' reference, not {reference!r}.")
         part = find(reference, supplied_parts.get(index))
         if not (isinstance(part, type) and issubclass(part, Config)):
-            raise InputError(f"config_class {reference} is not a kind of ppo_mx.Config.")
+            raise InputError(f"config_class {reference} is not a subclass of ppo_mx.Config.")
         config_class = extended_class(config_class, part)
     return config_class
 
@@ -297,7 +297,8 @@ def refuse_changes(names: Iterable[str], trained: Mapping[str, Any], now: Mappin
             new = references.display_name(to_flag(now[name]))
             old = references.display_name(to_flag(trained[name]))
             raise InputError(
-                f"{source} has {name} {new}, but the policy was trained with {old}. That would be another policy."
+                f"{source} has {name} {new}, but the policy was trained with {old}. "
+                "This setting cannot change for a trained policy."
             )
 
 

@@ -7,7 +7,7 @@ from types import ModuleType
 
 from ppo_mx.config import syntax
 from ppo_mx.config.constants import loaded_module
-from ppo_mx.config.metadata import setting_called
+from ppo_mx.config.metadata import PEER_HINTS, setting_called
 from ppo_mx.config.settings import Config
 from ppo_mx.errors import InputError
 
@@ -35,7 +35,7 @@ def refuse_lost_edits(modules: Sequence[ModuleType], arguments: Sequence[str]) -
 def _dropped_results(module: ModuleType, tree: ast.Module) -> Iterator[tuple[int, str]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Expr) and _makes_config(module, node.value):
-            yield node.lineno, "this makes a new config and drops it. Write: config = config.replace(...)"
+            yield node.lineno, "this makes a new config and discards it. Write: config = config.replace(...)"
 
 
 def _unread_names(module: ModuleType, tree: ast.Module, used: set[str]) -> Iterator[tuple[int, str]]:
@@ -54,11 +54,13 @@ def _unread_names(module: ModuleType, tree: ast.Module, used: set[str]) -> Itera
             setting = setting_called(name.lower(), type(module.config))
             if name in set_later:
                 if isinstance(statement, ast.Assign) and _makes_config(module, statement.value):
-                    yield statement.lineno, f"this config is dropped, since `{name}` is set again without it."
+                    yield statement.lineno, f"this config is discarded, since `{name}` is reassigned before it is used."
             elif isinstance(vars(module).get(name), Config):
                 yield statement.lineno, f"`{name}` is never used. The config that trains is the one named `config`."
             elif setting:
                 advice = f"Write: config = config.replace({setting}=...)"
+                if name.lower() in PEER_HINTS:
+                    advice = f"{PEER_HINTS[name.lower()].format(name=setting)} {advice}"
                 yield statement.lineno, f"`{name}` is never read, so it changes nothing. {advice}"
         if is_assignment:
             set_later |= names

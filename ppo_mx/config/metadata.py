@@ -20,6 +20,41 @@ from ppo_mx.errors import InputError, suggest
 Role = Literal["method", "task", "protocol", "seed", "hardware", "logging"]
 SMALLEST_FLOAT32 = 1e-30
 LARGEST_FLOAT32 = 1e30
+PEER_HINTS = {
+    "anneal_lr": (
+        "Here {name} takes a schedule. To anneal it to 0, give Schedule(2.5e-4, 0), or as a flag 2.5e-4,0. "
+        "A single number stays constant."
+    ),
+    "clip_vloss": "Here {name} takes the range: give it CleanRL's clip_coef, or none for no clipping.",
+    "vf_coef": "Here it is called {name}. Keep Stable-Baselines3's value, but halve CleanRL's.",
+    "batch_size": "Stable-Baselines3's is called {name} here. CleanRL's is the whole rollout, num_envs times horizon.",
+    "normalize": "Here it is two settings: {name} and scale_rewards.",
+    "use_sde": "Here {name} turns gSDE on. Give it sde_sample_freq, or the horizon if that is -1 or unset.",
+    "sde_sample_freq": "Here it is called {name}, and it turns gSDE on. For -1, give the horizon.",
+    "log_std_init": (
+        "Here it is called {name}. Without squash_output, subtract ln(half the action range). "
+        "With gSDE, add ln(the last layer's width) / 2."
+    ),
+    "policy": "Here the observations choose the network, unless you set {name}. For an LSTM policy, set memory.",
+    "policy_kwargs": (
+        "Here its entries are settings, such as hidden_sizes, activation and initial_log_std. "
+        "For a network of your own, set {name}."
+    ),
+    "features_extractor_class": "Here {name} builds the whole network, with its policy and value heads.",
+    "net_arch": "Here it is called {name}. For other widths in the value network, set value_hidden_sizes.",
+    "share_features_extractor": (
+        "On images it is called {name} here. On vectors leave that unset, for separate policy and value MLPs."
+    ),
+    "tensorboard_log": "Here {name} is true or false, and the event files go into the run's folder.",
+    **dict.fromkeys(
+        ["normalize_advantage", "norm_adv"], "Here it is called {name}. For true give minibatch, and for false 'none'."
+    ),
+    **dict.fromkeys(
+        ["eval_freq", "save_freq"],
+        "Here it is called {name}, and counts steps over all envs. Multiply a callback's value by n_envs.",
+    ),
+}
+"""The hints for those `aliases` whose value does not carry over as it is. `name` is our setting or its flag."""
 
 
 @dataclass(frozen=True)
@@ -131,14 +166,16 @@ def setting_called(word: str, config_class: type) -> str | None:
 
 
 def suggest_setting(word: str, config_class: type, choices: Iterable[str]) -> str:
-    """Return a sentence that gives our name for a peer's setting or flag, or else the closest of `choices`."""
+    """Return a hint that leads from a peer's setting or flag to ours, or else to the closest of `choices`."""
     bare_word = word.lstrip("-").replace("-", "_")
+    if bare_word.removeprefix("no_") in PEER_HINTS:  # CleanRL turns a switch off as --no-anneal-lr.
+        bare_word = bare_word.removeprefix("no_")
     name = setting_called(bare_word, config_class)
     if name is None or name == bare_word:
         return suggest(word, choices)
     if word.startswith("--"):
         name = flag_of(name)
-    return f" Here it is called {name}."
+    return " " + PEER_HINTS.get(bare_word, "Here it is called {name}.").format(name=name)
 
 
 def having(name: str, *values: Any, unless: str | None = None) -> Need:

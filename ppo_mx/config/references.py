@@ -91,8 +91,8 @@ def resolve(target: Callable[..., Any] | str) -> Any:
     if target.startswith(UNSAVED):
         if target not in unsaved:
             raise InputError(
-                f"The run needs {display_name(target)}, which no file holds. From Python, hand a config that has it to "
-                "ppo_mx.resume(run, code=config) or ppo_mx.evaluate(run, code=config)."
+                f"The run needs {display_name(target)}, which is not defined in a file. From Python, pass a config "
+                "that has it to ppo_mx.resume(run, code=config) or ppo_mx.evaluate(run, code=config)."
             )
         return unsaved[target]
     name, keywords = _split(target)
@@ -136,6 +136,6 @@ def call_by_name(target: Callable[..., Any] | str, offered: Mapping[str, Any], *
     except TypeError as error:
         message = f"{display_name(target)} cannot be called: {error}."
         if offered:
-            message += f" It may ask by name for {', '.join(offered)}."
+            message += f" It may take these arguments by name: {', '.join(offered)}."
         raise InputError(message) from None
     return function(*positional, **arguments)

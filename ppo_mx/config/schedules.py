@@ -27,13 +27,13 @@ class Schedule:
     duration: float | None = None
     """In steps."""
     shape: Shape = "linear"
-    """A straight line, half a cosine, or a constant ratio."""
+    """Linear, cosine (half a period) or exponential."""
     corners: tuple[tuple[float, float], ...] = ()
-    """The (step, value) points that a piecewise line passes on its way."""
+    """The (step, value) points of a piecewise schedule, between its start and end."""
 
     @classmethod
     def piecewise(cls, points: Iterable[tuple[float, float]]) -> "Schedule":
-        """Return straight lines through `points`, each a (step, value), level before the first and after the last."""
+        """Return a piecewise linear schedule through (step, value) `points`, constant outside their range."""
         pairs = [(step, value) for step, value in points]
         if len(pairs) < 2:
             raise InputError("A piecewise schedule needs at least two (step, value) points.")

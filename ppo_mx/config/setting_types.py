@@ -212,7 +212,7 @@ def _validate_schedule(value_type: Any, given: Schedule) -> Schedule:
         corners=corners,
     )
     if corners and (schedule.shape != "linear" or not _has_rising_steps(schedule)):
-        raise ValueError("a piecewise schedule is linear, and its steps must rise")
+        raise ValueError("a piecewise schedule must be linear, and its steps must increase")
     if schedule.shape == "exponential" and min(schedule.start, schedule.end) <= 0:
         raise ValueError("an exponential schedule must start and end above 0")
     return schedule

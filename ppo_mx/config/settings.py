@@ -83,102 +83,105 @@ class Config:
     env_wrappers: Wrappers = setting((), role="task", aliases=["env_wrapper", "wrapper_class"])
     """Wrappers to put around each env, innermost first: classes, functions or module:attribute references."""
     seed: CountOrZero = setting(1, role="seed")
-    """Fixes the first weights, every episode and every sampled action."""
+    """The random seed for the initial weights, the episodes and the sampled actions."""
     total_steps: Count = setting(1_000_000, aliases=["total_timesteps", "n_timesteps"])
     """Training ends with the iteration that reaches this step."""
     target_return: float | None = None
-    """End early once return_mean, over at least 10 episodes, reaches this."""
+    """Stop training early once return_mean, over at least 10 episodes, reaches this."""
     init_from: Location | None = None
-    """Fine-tune this run, policy file or pretrained:NAME. Unless you set them with it, epsilon stays at its schedule's
-    end, and the learning rate's schedule is divided by 10."""
+    """Fine-tune this run, policy file or pretrained:NAME. Unless you also set them, an epsilon schedule is replaced by
+    its final value, and a learning rate schedule is divided by 10."""
     data: Locations = setting((), role="logging")
-    """Patterns of further files that count as the run's data, such as data/*.csv."""
+    """Glob patterns of extra files that count as the run's data, such as data/*.csv."""
     label: str | None = setting(None, role="logging", aliases=["exp_name"])
     """The run's name in plots and tables."""
 
     # Collection
     num_envs: Count = setting(8, limit=65_536, aliases=["n_envs"])
-    """Envs that run side by side, over all workers."""
+    """The number of parallel envs, in total over all workers."""
     horizon: Count = setting(128, needs=[having("paths", None)], aliases=["n_steps", "num_steps"])
-    """Steps of each env in one rollout."""
+    """The number of steps that each env takes in one rollout."""
     paths: Count | None = None
     """Collect this many whole episodes for each update, in place of a fixed horizon."""
     max_path_length: Count = setting(1000, needs=[having("paths")])
-    """With paths, an episode is cut at this many steps."""
+    """With paths, an episode is truncated at this many steps."""
     scale_rewards: bool = setting(False, fixed=True, aliases=["norm_reward"])
-    """Divide rewards by the running deviation of the discounted return."""
+    """Divide rewards by the running standard deviation of the discounted return."""
     rollout_hook: Factory | None = None
-    """Your function that sees each rollout before its targets are made. It may change rewards and add fields."""
+    """Your function, called on each rollout before advantages are computed. It may change rewards and add fields."""
     step_info_keys: Names = ()
     """Keys of every step's info, which your functions read as rollout.info[KEY]."""
 
     # Observations
     normalize_observations: bool = setting(False, shapes_actions=True, aliases=["norm_obs", "normalize"])
-    """Standardise vector observations by their running mean and deviation. Images are left alone."""
+    """Standardise vector observations by their running mean and standard deviation. Images are left alone."""
     observation_clip: Positive = setting(10.0, shapes_actions=True, needs=[NORMALIZATION])
-    """Standardised numbers are cut at this many deviations, so that a rare one cannot swamp the rest. Not bytes."""
+    """Clip standardised observations to this many standard deviations. It does not apply to uint8 images."""
     normalize_pictures: bool | None = setting(None, shapes_actions=True, needs=[IMAGES])
-    """Standardise each pixel by its running mean and deviation. None means only in small images."""
+    """Standardise each pixel by its running mean and standard deviation. None means only in images that are too small
+    for the default convolutions."""
     picture_layout: Literal["auto", "channels_first", "channels_last", "flat"] = setting("auto", fixed=True)
-    """Where an image has its channels. Auto takes the axis beside a square, or else an end that is at most half as long
-    as the others. Flat makes a vector."""
+    """Which axis of an image holds the channels. Auto takes the first or last axis if the other two are equal, or else
+    if it is at most half as long as they are. Flat turns the image into a vector."""
     observation_scale: Positive | None = setting(None, shapes_actions=True, needs=[OUR_NETWORK])
-    """Our networks multiply their input by this. None means 1/255 for uint8 images, and otherwise 1."""
+    """The built-in networks multiply their input by this. None means 1/255 for uint8 images, and otherwise 1."""
     drop_observations: Names = setting((), shapes_actions=True)
     """Parts of a Dict or Tuple observation to leave out, such as mission."""
     flatten_observations: bool = setting(True, shapes_actions=True, needs=[PARTS])
-    """Join the parts of a Dict or Tuple without images into one vector. Otherwise a block gets them by name."""
+    """Concatenate a Dict or Tuple observation that has no images into one vector. Otherwise the network gets its parts
+    by name."""
 
     # Exploration
     epsilon: ScheduledFraction = setting(0.0, float32=True)
-    """The chance of a uniformly random action. Discrete actions only."""
+    """The probability of a uniformly random action. Discrete actions only."""
     epsilon_rule: Literal["mixture", "greedy"] = "mixture"
-    """Otherwise sample the policy (mixture, exact PPO) or take its best action (greedy, off-policy)."""
+    """How to act when epsilon does not pick a random action: sample from the policy (mixture, exact PPO) or take its
+    most likely action (greedy, off-policy)."""
     action_masks: bool = setting(False, fixed=True)
     """Take only legal actions, which info["action_mask"] or the env's action_masks() gives."""
     distribution: Distribution = setting("gaussian", shapes_actions=True, needs=[CONTINUOUS_ACTIONS])
     """The distribution of continuous actions: gaussian, beta, or a subclass of ppo_mx.distributions.Distribution."""
     state_dependent_std: bool = setting(False, shapes_actions=True, needs=[GAUSSIAN_ACTIONS])
-    """The network gives the Gaussian's log standard deviations too, which are otherwise the same in every state."""
+    """The network also outputs the Gaussian's log standard deviations. Otherwise they are the same in every state."""
     action_bounding: Literal["clip", "tanh"] = setting("clip", shapes_actions=True, needs=[GAUSSIAN_ACTIONS])
     """How a Gaussian sample is brought into [-1, 1], which then maps to the action bounds."""
     initial_log_std: float = setting(0.0, needs=[GAUSSIAN_ACTIONS], aliases=["log_std_init"])
-    """The Gaussian's first log standard deviation. It is held within -5 and 2."""
+    """The Gaussian's initial log standard deviation. The log standard deviation is kept between -5 and 2."""
     gsde_interval: Count | None = setting(None, needs=[GAUSSIAN_ACTIONS], aliases=["use_sde", "sde_sample_freq"])
-    """Make the Gaussian's noise a function of the state (gSDE), and draw a new function after this many steps."""
+    """Use generalised state-dependent exploration (gSDE), and resample its noise after this many steps."""
 
     # Targets
     advantage_function: Factory | None = None
-    """Your function of (rollout, config) that gives advantages and value targets. None means ppo_mx.gae_targets."""
+    """Your function of (rollout, config) that returns advantages and value targets. None means ppo_mx.gae_targets."""
     gamma: ScheduledFraction = 0.99
-    """The discount."""
+    """The discount factor."""
     gae_lambda: ScheduledFraction = 0.95
-    """The GAE weight: 0 gives one-step advantages, 1 gives Monte Carlo ones."""
+    """GAE's lambda: 0 gives one-step advantages, 1 gives Monte Carlo ones."""
     value_target: Literal["gae", "returns"] = "gae"
     """Train values towards GAE + value, or towards the bootstrapped discounted return."""
     value_lambda: ScheduledFraction | None = None
-    """The GAE weight in the value targets. None means gae_lambda."""
+    """GAE's lambda for the value targets. None means gae_lambda."""
     fresh_advantages: bool = setting(False, needs=[SEVERAL_EPOCHS])
-    """Before each further epoch, make the values, advantages and value targets again with the present weights. An
-    update_function gets this from ppo_update, or calls learner.refresh_targets()."""
+    """Recompute the values, advantages and value targets before each epoch after the first. In your own
+    update_function, call ppo_update or learner.refresh_targets() to get this."""
     standardize_advantages: Literal["minibatch", "rollout", "none"] = setting(
         "minibatch", aliases=["normalize_advantage", "norm_adv"]
     )
-    """The samples over which advantages get mean 0 and deviation 1."""
+    """Normalise advantages to mean 0 and standard deviation 1 over each minibatch, over the rollout, or not at all."""
     baseline: Literal["critic", "fitted"] = setting("critic", fixed=True)
     """Take values from the network, or from a ridge regression refitted to each rollout."""
     baseline_ridge: Positive = setting(1e-5, needs=[having("baseline", "fitted")])
-    """The fitted baseline's penalty on its squared coefficients."""
+    """The strength of the fitted baseline's L2 penalty."""
 
     # Loss
     loss_function: Factory | None = None
-    """Your function of (F, data, config) that gives the loss and its terms. None means ppo_mx.ppo_loss."""
+    """Your function of (F, data, config) that returns the loss and its terms. None means ppo_mx.ppo_loss."""
     clip_range: Scheduled = setting(0.2, aliases=["clip_coef"])
-    """How far from 1 the probability ratio may move before its gradient is cut."""
+    """PPO's clipping parameter: how far from 1 the probability ratio may move before it is clipped."""
     value_clip_range: Scheduled | None = setting(None, needs=[CRITIC], aliases=["clip_range_vf", "clip_vloss"])
-    """How far a value may move before its gradient is cut, in the learner's reward units."""
+    """How far a value may move before it is clipped, in the units of the rewards after any clipping and scaling."""
     value_loss: Literal["squared", "huber"] = setting("squared", needs=[CRITIC])
-    """The error of a value against its target."""
+    """The loss between a value and its target."""
     huber_delta: Positive = setting(1.0, float32=True, needs=[having("value_loss", "huber", unless="loss_function")])
     """The error at which the Huber loss turns from quadratic to linear."""
     value_bins: Count | None = setting(None, limit=4_096, fixed=True)
@@ -190,21 +193,22 @@ class Config:
 
     # Optimisation
     update_function: Factory | None = None
-    """Your function of (learner, batch) that does an iteration's learning. None means ppo_mx.ppo_update."""
+    """Your function of (learner, batch) that performs an iteration's update. None means ppo_mx.ppo_update."""
     epochs: Count = setting(4, aliases=["n_epochs", "update_epochs"])
-    """Passes over each rollout."""
+    """The number of passes over each rollout."""
     minibatch_size: Count = setting(256, needs=[having("num_minibatches", None)], aliases=["batch_size"])
-    """The most samples in a minibatch. The rollout is split evenly, so none is dropped."""
+    """The maximum number of samples in a minibatch. The rollout is split evenly, so no sample is dropped."""
     num_minibatches: Count | None = None
     """Split each rollout into this many minibatches, in place of minibatch_size."""
     auxiliary_interval: Count | None = None
-    """After this many rollouts, train the value on them all again while the policy is held (PPG's auxiliary phase)."""
+    """Run PPG's auxiliary phase after this many rollouts: train the value function on all of them again, while a KL
+    penalty keeps the policy close to what it was."""
     auxiliary_epochs: Count = setting(1, needs=[having("auxiliary_interval", unless="update_function")])
-    """Passes over those rollouts."""
+    """The number of passes over the stored rollouts in an auxiliary phase."""
     clone_weight: NonNegative = setting(
         1.0, float32=True, needs=[having("auxiliary_interval", unless="update_function")]
     )
-    """The weight of the KL that holds the policy in an auxiliary phase."""
+    """The weight of the KL penalty that limits the policy's change in an auxiliary phase."""
     optimizer: Optimizer = setting("adam", aliases=["optimizer_class"])
     """adam, rmsprop, sgd, soap, or a function or class that builds a Gluon optimiser."""
     learning_rate: Scheduled = setting(3e-4, float32=True, aliases=["lr", "anneal_lr"])
@@ -214,15 +218,15 @@ class Config:
     adam_beta2: Decay = setting(0.999, needs=[having("optimizer", "adam", "soap")])
     """The decay of the squared gradient's running mean, in adam and soap."""
     adam_epsilon: Positive = setting(1e-5, float32=True, needs=[having("optimizer", "adam", "soap", "rmsprop")])
-    """Added to the denominator of adam and soap before bias correction, and under rmsprop's root."""
+    """Added to the denominator of adam and soap before bias correction, and inside rmsprop's square root."""
     rmsprop_decay: Decay = setting(0.99, needs=[having("optimizer", "rmsprop")])
     """The decay of the squared gradient's running mean, in rmsprop."""
     sgd_momentum: Decay = setting(0.0, needs=[having("optimizer", "sgd")])
     """The momentum of sgd."""
     weight_decay: NonNegative = setting(0.0, float32=True)
-    """This multiple of each weight is added to its gradient. soap takes it, times the rate, from the weight."""
+    """L2 penalty: this multiple of each weight is added to its gradient. With soap it is decoupled, as in AdamW."""
     max_grad_norm: Positive | None = 0.5
-    """Scale the gradient down to this global norm."""
+    """Clip the gradient to this global norm."""
     target_kl: Positive | None = None
     """Skip the rest of an update once a minibatch's approximate KL exceeds this."""
     eager: bool = setting(False, role="hardware")
@@ -236,7 +240,7 @@ class Config:
     hidden_sizes: Sizes | None = setting(None, limit=65_536, fixed=True, needs=[OUR_DENSE_LAYERS], aliases=["net_arch"])
     """The dense layers' widths. None means 512 for conv, 128 for small images and 64,64 for mlp."""
     value_hidden_sizes: Sizes | None = setting(None, limit=65_536, fixed=True, needs=[OUR_DENSE_LAYERS])
-    """Other widths for the value, which then has a trunk of its own."""
+    """The dense layers' widths for the value network, which then has its own trunk."""
     conv_filters: Sizes = setting((32, 64, 64), limit=65_536, fixed=True, needs=[IMAGES, CONV, OUR_NETWORK])
     """Each convolution's number of filters."""
     conv_kernels: Sizes = setting((8, 4, 3), limit=65_536, fixed=True, needs=[IMAGES, CONV, OUR_NETWORK])
@@ -256,21 +260,23 @@ class Config:
     shared_trunk: bool | None = setting(None, fixed=True, needs=[OUR_NETWORK], aliases=["share_features_extractor"])
     """Whether policy and value share their layers. None means true for conv and false for mlp."""
     central_critic: bool = setting(False, fixed=True)
-    """With several agents, the value reads env.state(), or else all their observations (MAPPO)."""
+    """With several agents, the critic reads env.state(), or else all their observations (MAPPO)."""
     memory: Literal["none", "lstm", "gru"] = setting("none", shapes_actions=True)
-    """A recurrent layer after each trunk. Its state is blank at each episode's start."""
+    """A recurrent layer after each trunk. Its state is reset to zeros at each episode's start."""
     memory_size: Count = setting(128, limit=16_384, fixed=True, needs=[MEMORY], aliases=["lstm_hidden_size"])
     """The recurrent layer's width."""
     sequence_length: Count = setting(16, needs=[MEMORY])
-    """With memory, the most steps through which a gradient flows back. At most the horizon and a minibatch."""
+    """With memory, the number of steps of backpropagation through time. It is cut to fit the horizon and a
+    minibatch."""
 
     # Hardware
     device: Literal["cpu", "gpu"] = setting("cpu", role="hardware")
     """Where the network runs. The GPU is untested."""
     precision: Literal["auto", "float32", "bfloat16"] = setting("auto", role="hardware")
-    """The trunk's arithmetic in training. Auto is bfloat16 for large images on a CPU that has it."""
+    """The trunk's floating-point type in training. Auto is bfloat16 for a large network on a CPU that supports it. With
+    auto, a resumed run keeps its precision if it can."""
     threads: Count | None = setting(None, role="hardware", limit=256)
-    """Threads of each worker. None means OMP_NUM_THREADS or all cores for large images, and otherwise 1."""
+    """Threads per worker. None means as many as a minibatch can keep busy, up to OMP_NUM_THREADS or the core count."""
     workers: Count | None = setting(1, role="hardware", limit=256)
     """Data-parallel MPI processes to start on this machine. None means 2 where that is possible, else 1."""
     env_workers: CountOrZero = setting(0, role="hardware", limit=256)
@@ -280,17 +286,17 @@ class Config:
     log_interval: Count = setting(10_000, role="logging")
     """Steps between rows of metrics.csv."""
     info_keys: Names = setting((), role="logging")
-    """Keys of an episode's last info. Each is a column of episodes.csv, and its mean one of metrics.csv."""
+    """Keys to log from an episode's last info. Each gets a column in episodes.csv, and its mean one in metrics.csv."""
     eval_interval: CountOrZero = setting(100_000, role="logging", aliases=["eval_freq"])
-    """Steps between evaluations. 0 turns them off, the last one too."""
+    """Steps between evaluations. 0 turns them off, including the final one."""
     eval_episodes: Count = setting(10, role="logging", limit=10_000_000, aliases=["n_eval_episodes"])
     """Episodes in an evaluation. A vector env of your own may play more, so that its envs count equally."""
     eval_deterministic: bool = setting(True, role="protocol")
     """Evaluate with the most likely action, not a sampled one."""
     eval_epsilon: Fraction = setting(0.0, role="protocol", needs=[DISCRETE_ACTIONS])
-    """The chance of a uniformly random action in an evaluation. Discrete actions only."""
+    """The probability of a uniformly random action in an evaluation. Discrete actions only."""
     eval_max_steps: Count | None = setting(None, role="protocol")
-    """An evaluation episode is cut at this many steps. None means 10,000, or the env's time limit if that is longer."""
+    """Truncate an evaluation episode at this many steps. None means 10,000, or the env's time limit if longer."""
     checkpoint_interval: Count = setting(100_000, role="logging", aliases=["save_freq"])
     """Steps between checkpoints."""
     keep_checkpoints: Count = setting(3, role="logging")
@@ -300,7 +306,7 @@ class Config:
     track: Literal["none", "wandb"] = setting("none", role="logging")
     """Also log the settings, the metrics and the final score to Weights & Biases."""
     watch: bool = setting(False, role="logging")
-    """Show the first env in a window. Training slows to the env's own speed."""
+    """Render the first env in a window. Training slows to the env's frame rate."""
 
     def __new__(cls: type[ConfigT], **settings: Any) -> ConfigT:
         # This runs ahead of __init__, so that dataclasses.replace gets the suggestion too.
@@ -339,8 +345,8 @@ class Config:
         for name in settings:
             if is_code(own.get(name)):
                 raise InputError(
-                    f"This config's {name} is {references.display_name(own[name])} already, and the idea would drop "
-                    f"it. Write one {name} that does both, or first take it off with `replace`."
+                    f"This config's {name} is {references.display_name(own[name])} already, and the idea would replace "
+                    f"it. Write one {name} that does both, or first remove it with `replace`."
                 )
         if config_class is None:
             return self.replace(**settings)
@@ -451,7 +457,7 @@ def _check_collection(config: Config) -> None:
     if config.paths is None and config.num_minibatches is not None and config.num_minibatches > samples:
         raise InputError(f"num_minibatches is {config.num_minibatches}, but a rollout has only {samples} samples.")
     if any(key in ("step", "return", "length") for key in config.info_keys):
-        raise InputError("info_keys cannot be step, return or length, which episodes.csv has already.")
+        raise InputError("info_keys cannot be step, return or length: episodes.csv already has those columns.")
 
 
 def _check_exploration(config: Config) -> None:
@@ -461,7 +467,9 @@ def _check_exploration(config: Config) -> None:
             "action_bounding tanh, state_dependent_std and gsde_interval are for the gaussian distribution."
         )
     if config.state_dependent_std and config.gsde_interval:
-        raise InputError("gsde_interval has state-dependent deviations of its own. Set --state-dependent-std false.")
+        raise InputError(
+            "gsde_interval already makes the standard deviation depend on the state. Set --state-dependent-std false."
+        )
     if config.epsilon_rule == "greedy" and highest(config.epsilon) == 0:
         raise InputError("epsilon_rule greedy never explores while epsilon is 0. Set --epsilon.")
 
@@ -469,28 +477,31 @@ def _check_exploration(config: Config) -> None:
 def _check_values(config: Config) -> None:
     if config.value_bins is not None:
         if config.value_bins < FEWEST_VALUE_BINS:
-            raise InputError(f"value_bins must be at least {FEWEST_VALUE_BINS}. Fewer are too wide to hold a value.")
+            raise InputError(
+                f"value_bins must be at least {FEWEST_VALUE_BINS}. "
+                "With fewer, the bins are too wide to represent a value."
+            )
         if not config.scale_rewards:
             raise InputError(
                 "value_bins cover a fixed range of scaled returns. Set --scale-rewards true, or --value-bins none."
             )
         if config.value_loss == "huber" or config.baseline == "fitted":
             raise InputError(
-                "value_bins have a loss of their own, so they cannot go with value_loss huber or baseline fitted."
+                "value_bins have a loss of their own, so they cannot be used with value_loss huber or baseline fitted."
             )
     if config.value_target == "returns" and config.value_lambda not in (None, 1):
-        raise InputError("value_target returns means a value_lambda of 1. Set one of the two.")
+        raise InputError("value_target returns means a value_lambda of 1. Set only one of the two.")
     if config.baseline == "fitted" and (config.central_critic or config.auxiliary_interval):
         raise InputError(
-            "central_critic and auxiliary_interval are for a network's value, so they cannot go with baseline fitted."
+            "central_critic and auxiliary_interval need a value network, so they cannot be used with baseline fitted."
         )
 
 
 def _check_network_and_hardware(config: Config) -> None:
     if not len(config.conv_filters) == len(config.conv_kernels) == len(config.conv_strides):
-        raise InputError("conv_filters, conv_kernels and conv_strides must be equally long.")
+        raise InputError("conv_filters, conv_kernels and conv_strides must have the same length.")
     if config.value_hidden_sizes is not None and config.shared_trunk:
-        raise InputError("value_hidden_sizes needs a trunk of the value's own. Set --shared-trunk false.")
+        raise InputError("value_hidden_sizes needs a separate trunk for the value network. Set --shared-trunk false.")
     workers = config.workers or 1
     if config.eager and (workers > 1 or config.precision == "bfloat16"):
         raise InputError("eager runs in float32 in one process. Set --workers 1 and --precision float32.")

@@ -4,6 +4,7 @@ A batch of samples is (B, K) float32: the discrete choices, each counted from 0,
 An encoded mask is one row of booleans: each option of each choice, side by side.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -95,6 +96,11 @@ class ActionCodec:
             self.columns[path] = slice(self.width, self.width + leaf.width)
             self.width += leaf.width
         self.real_count = self.width - len(self.sizes)
+        self._first_options = np.cumsum([0, *self.sizes[:-1]])
+        self.flat_mask_shape: tuple[int] | None = None
+        """The shape of a mask that is in its encoded order already. The order of a nested space's parts may differ."""
+        if not self._is_nested:
+            self.flat_mask_shape = (sum(self.sizes),)
 
     def refuse_stand_in_bounds(self) -> None:
         """Raise an InputError for a bound at the limit of its float type or of float32, which stands for infinity."""
@@ -104,8 +110,8 @@ class ActionCodec:
             limit = min(float(np.finfo(leaf.space.dtype.name).max), float(np.finfo(np.float32).max))
             if (np.abs([leaf.space.low, leaf.space.high]) >= limit).any():
                 raise InputError(
-                    f"The action space {describe_part(leaf.space, path)} has a bound at the float limit, which "
-                    "stands for infinity. Actions are scaled to their bounds, so give it real ones with a wrapper."
+                    f"The action space {describe_part(leaf.space, path)} has a bound at the float limit, which stands "
+                    "for infinity. Actions are scaled to their bounds, so give it realistic bounds with a wrapper."
                 )
 
     def pack(self, samples: np.ndarray) -> np.ndarray:
@@ -151,8 +157,7 @@ class ActionCodec:
 
     def has_legal_action(self, masks: np.ndarray) -> np.ndarray:
         """Return for each encoded mask whether every choice has a legal option."""
-        starts = np.cumsum([0, *self.sizes[:-1]])
-        return np.logical_or.reduceat(masks, starts, axis=1).all(axis=1)
+        return np.logical_or.reduceat(masks, self._first_options, axis=1).all(axis=1)
 
 
 def given_masks(observation: Any, info: Mapping[str, Any]) -> list[Any]:
@@ -166,7 +171,7 @@ def combine_masks(masks: Sequence[Any], codec: ActionCodec, declared: Space[Any]
         raise InputError(
             f'action_masks needs info["{MASK_KEY}"], observation["{MASK_KEY}"] or action_masks() from the env.'
         )
-    return np.logical_and.reduce([encode_mask(mask, codec, declared) for mask in masks])
+    return functools.reduce(np.logical_and, [encode_mask(mask, codec, declared) for mask in masks])
 
 
 def encode_mask(mask: Any, codec: ActionCodec, declared: Space[Any] | None = None) -> np.ndarray:
@@ -174,15 +179,18 @@ def encode_mask(mask: Any, codec: ActionCodec, declared: Space[Any] | None = Non
     if declared is None:
         declared = codec.space
     try:
-        by_leaf = _split_mask(mask, codec, declared, ())
-        flat = np.concatenate([by_leaf[path] for path in codec.leaves if path in by_leaf])
-        is_valid = flat.dtype.kind in "fiub" and ((flat == 0) | (flat == 1)).all()
+        if type(mask) is np.ndarray and mask.shape == codec.flat_mask_shape:  # the quick, usual case
+            flat = mask
+        else:
+            by_leaf = _split_mask(mask, codec, declared, ())
+            flat = np.concatenate([by_leaf[path] for path in codec.leaves if path in by_leaf])
+        is_valid = flat.dtype == bool or (flat.dtype.kind in "fiu" and ((flat == 0) | (flat == 1)).all())
     except (LookupError, TypeError, ValueError):
         is_valid = False
     if not is_valid:
         raise InputError(
-            f"A mask for {codec.space} has a 0 or 1 for each option of each choice: rows of {codec.sizes}, "
-            f"or one row of {sum(codec.sizes)}. But this is {repr(mask)[:80]}."
+            f"A mask for {codec.space} must have a 0 or 1 for each option of each discrete action: rows of "
+            f"{codec.sizes}, or one row of {sum(codec.sizes)}. But this is {repr(mask)[:80]}."
         )
     return flat.astype(bool)
 

@@ -21,6 +21,8 @@ from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError
 from ppo_mx.seeds import Stream
 
+NO_INFO: dict[str, Any] = {}
+NUMBERS = (int, float, np.number)
 RESULT_FIELDS = {
     "reset": ("observation", "info"),
     "step": ("observation", "reward", "terminated", "truncated", "info"),
@@ -35,12 +37,12 @@ def check_result(env: Any, method: str, result: Any) -> Any:
         if isinstance(result, tuple):
             given = f"{len(result)} values"
         raise InputError(
-            f"{env_name(env)}: {method} returned {given}. Gymnasium's API, unlike Gym's, has ({', '.join(fields)})."
+            f"{env_name(env)}: {method} returned {given}. Gymnasium's API, unlike Gym's, returns ({', '.join(fields)})."
         )
     if not isinstance(result[-1], dict):
         message = f"{env_name(env)}: {method} returned {repr(result[-1])[:80]} as its info, which must be a dict."
         if any(isinstance(layer, gym.wrappers.vector.DictInfoToList) for layer in layers(env)):
-            message += " Leave out DictInfoToList."
+            message += " Remove the DictInfoToList wrapper."
         raise InputError(message)
     return result
 
@@ -55,7 +57,9 @@ def _read_rewards(env: Any, reward: Any, info: dict[str, Any]) -> tuple[float, f
         given = info.get("learner_reward", raw_reward)
         return raw_reward, float(given)
     except (TypeError, ValueError):
-        raise InputError(f"{env_name(env)}: step returned the reward {given!r}, which is no single number.") from None
+        raise InputError(
+            f"{env_name(env)}: step returned the reward {given!r}, which is not a single number."
+        ) from None
 
 
 class _EnvListAdapter(Adapter):
@@ -225,7 +229,13 @@ def _copy_of(observation: Any) -> Any:
     """Copy an observation, since an env may write its next one into the same memory, or share that with other envs."""
     if type(observation) is np.ndarray:
         return observation.copy()
-    return copy.deepcopy(observation)
+    if type(observation) is dict:
+        return {key: _copy_of(part) for key, part in observation.items()}
+    if type(observation) is tuple:
+        return tuple(_copy_of(part) for part in observation)
+    if isinstance(observation, NUMBERS):
+        return observation
+    return copy.deepcopy(observation)  # It would serve for all, but takes longer than many an env's step.
 
 
 def _changes_actions(layer: Any) -> bool:
@@ -306,30 +316,40 @@ class MultiAgentAdapter(_EnvListAdapter):
         if self._plan.camera:
             self._plan.camera(env)
 
-        paid = {agent: _read_rewards(env, reward, infos.get(agent, {})) for agent, reward in rewards.items()}
-        step.raw_rewards[place] = sum(raw_reward for raw_reward, _ in paid.values())
-        step.learner_rewards[place] = sum(learner_reward for _, learner_reward in paid.values())
-        if self._is_for_training:
+        paid = {agent: _read_rewards(env, reward, infos.get(agent, NO_INFO)) for agent, reward in rewards.items()}
+        raw_total = 0.0
+        learner_total = 0.0
+        for raw_reward, learner_reward in paid.values():
+            raw_total += raw_reward
+            learner_total += learner_reward
+        step.raw_rewards[place] = raw_total
+        step.learner_rewards[place] = learner_total
+        if self._is_for_training and not paid.keys() <= acting.keys():
             self._refuse_lost_rewards(env, agents, paid)
 
         earlier_observations = agents.observations
         agents.present = [agent for agent in env.agents if not (terminations.get(agent) or truncations.get(agent))]
         agents.observations = self._encode(env, agents, observations, infos)
         agents.took_part.update(acting)
-        agents.last_infos = {agent: dict(infos.get(agent, {})) for agent in acting}
+        agents.last_infos = {agent: infos.get(agent, NO_INFO) for agent in acting}
+        if self._config.info_keys:  # They are read after the other envs' steps, which may share a dict.
+            agents.last_infos = {agent: dict(info) for agent, info in agents.last_infos.items()}
         agents.all_terminated = all(terminations.get(agent) for agent in acting)
         if not agents.present:
             step.done.append(position)
 
         assert step.valid is not None
+        present = set(agents.present)
         for agent, row in acting.items():
             info = agents.last_infos[agent]
             step.valid[row] = True
-            step.terminated[row] = terminations.get(agent) or info.get("learner_terminated", False)
-            step.infos[row] = read_step_info(info, self._config.step_info_keys)
+            if terminations.get(agent) or info.get("learner_terminated"):
+                step.terminated[row] = True
+            if self._config.step_info_keys:
+                step.infos[row] = read_step_info(info, self._config.step_info_keys)
             if agent in paid:
                 _, step.rewards[row] = paid[agent]
-            if agent not in agents.present:
+            if agent not in present:
                 last = agents.observations if agent in observations else earlier_observations
                 step.last_observations[row] = self._without_mask(last, agents.rows[agent])
 
@@ -340,8 +360,8 @@ class MultiAgentAdapter(_EnvListAdapter):
                 continue
             if agent in agents.took_part or agent not in env.agents:
                 raise InputError(
-                    f"{self.name} paid the agent {agent!r} while it was out of play, so it cannot learn from that "
-                    "reward. Keep the agent in `agents` until it is paid, or pay it as it leaves."
+                    f"{self.name} rewarded the agent {agent!r} while it was inactive, so it cannot learn from that "
+                    "reward. Keep the agent in `agents` until it is rewarded, or reward it on its last step."
                 )
 
     def _without_mask(self, observations: Arrays, row: int) -> Arrays:
@@ -354,12 +374,15 @@ class MultiAgentAdapter(_EnvListAdapter):
                 raise InputError(f"{self.name}: the agent {agent!r} is not in possible_agents, or has no observation.")
         codec = self.spaces.observations
         count = len(agents.rows)
-        encoded = {name: np.zeros((count, *shape), codec.dtypes[name]) for name, shape in codec.shapes.items()}
-        observed = [agent for agent in agents.rows if agent in observations]
-        if observed:
-            rows = [agents.rows[agent] for agent in observed]
-            for name, array in codec.encode([observations[agent] for agent in observed]).items():
-                encoded[name][rows] = array
+        observed = [observations[agent] for agent in agents.rows if agent in observations]
+        if len(observed) == count:
+            encoded = codec.encode(observed)
+        else:
+            encoded = {name: np.zeros((count, *shape), codec.dtypes[name]) for name, shape in codec.shapes.items()}
+            rows = [row for agent, row in agents.rows.items() if agent in observations]
+            if rows:
+                for name, array in codec.encode(observed).items():
+                    encoded[name][rows] = array
 
         if self._config.central_critic:
             encoded[GLOBAL_STATE] = self._global_state(env, encoded)
@@ -448,5 +471,7 @@ def _global_state_size(env: Any, spaces: Spaces) -> int:
     if state is not None:
         return len(state)
     if spaces.observations.images:
-        raise InputError("central_critic cannot join the agents' images. Give the env a state() with a vector.")
+        raise InputError(
+            "central_critic cannot concatenate the agents' images. Give the env a state() that returns a vector."
+        )
     return len(spaces.agents) * sum(shape[0] for shape in spaces.observations.shapes.values())

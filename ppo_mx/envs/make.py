@@ -192,7 +192,9 @@ def _with_standard_contract(env: VectorEnv) -> VectorEnv:
     if hasattr(innermost, "all_env_ids"):
         innermost = _Pool(innermost, type(innermost).__name__.removesuffix("GymnasiumEnvPool"))
     elif type(innermost).__module__ == "ale_py.vector_env" and not hasattr(innermost, "was_to_clip_rewards"):
-        raise InputError("Build the AtariVectorEnv inside env_factory. One that was built earlier may hide the score.")
+        raise InputError(
+            "Build the AtariVectorEnv inside env_factory. One that was built earlier may hide the raw score."
+        )
     elif getattr(innermost, "was_to_clip_rewards", False):
         innermost = _ClipLearnerRewards(innermost)
     if not wrappers:

@@ -247,8 +247,8 @@ class ObservationCodec:
             problem = "these do not fit"
         shapes = " and ".join(f"{shape} {self.dtypes[name]}" for name, shape in self.shapes.items())
         raise InputError(
-            f"Observations must be as a rollout holds them, with rows of {shapes}, or a batch as the env gives "
-            f"them. Read as the env's, {problem}."
+            f"Observations must be as a rollout holds them, with rows of {shapes}, or a batch as the env gives them. "
+            f"Read as a batch from the env, {problem}."
         )
 
     def examples(self, count: int) -> list[Any]:
@@ -268,7 +268,7 @@ def _check_dropped_names(space: Space[Any], dropped: tuple[str, ...]) -> None:
             names.append(path_name(path[:end]))
     for name in dropped:
         if name not in names:
-            raise InputError(f"drop_observations names {name!r}, which is no part of {space}.{suggest(name, names)}")
+            raise InputError(f"drop_observations names {name!r}, which is not a part of {space}.{suggest(name, names)}")
 
 
 def _check_supported(space: Space[Any], path: Path) -> None:

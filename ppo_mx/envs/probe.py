@@ -122,5 +122,5 @@ def _explain_breach(env: gym.Env[Any, Any]) -> None:
         raising_file = traceback.extract_tb(breach.__traceback__)[-1].filename
         if isinstance(breach, InputError) or raising_file == passive_env_checker.__file__:
             raise InputError(
-                f"{env_name(env)} does not follow Gymnasium's API, which is unlike Gym's: {breach}"
+                f"{env_name(env)} does not follow Gymnasium's API, which differs from Gym's: {breach}"
             ) from None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_mx.arrays import Arrays, take
+from ppo_mx.arrays import Arrays, split_rows, take
 from ppo_mx.envs.interface import Adapter, AdapterStep, EnvPlan, EpisodeEnds, EpisodeResult, Restored, Steps
 from ppo_mx.envs.observations import ObservationError
 from ppo_mx.envs.spaces import Spaces
@@ -126,9 +126,11 @@ class ActionLog:
 
     def actions(self, position: int) -> np.ndarray | None:
         """Return the env's actions since it was seeded, or None if they are too many to replay."""
-        if self.length(position) > MAX_REPLAY_STEPS:
+        start = self._starts.item(position)
+        end = self._ends.item(position)
+        if end - start > MAX_REPLAY_STEPS:
             return None
-        return self._actions[self._starts[position] : self._ends[position]]
+        return self._actions[start:end]
 
     def _make_room(self) -> None:
         """Move the actions that can still be replayed into a new array, with free entries after each env's."""
@@ -280,10 +282,10 @@ class EnvRunner:
     def _observation_of_each_env(self) -> list[Arrays]:
         """Return a copy of each env's observation. That of a multi-agent env has a row for each agent."""
         observations = {name: array.copy() for name, array in self._adapter.observe(self._all).items()}
-        if not self.spaces.agents:
-            return [take(observations, position) for position in self._all]
-        size = self.spaces.rows_per_env
-        return [take(observations, slice(position * size, (position + 1) * size)) for position in self._all]
+        if self.spaces.agents:
+            for name, array in observations.items():
+                observations[name] = array.reshape(self._count, -1, *array.shape[1:])
+        return split_rows(observations)
 
     def restore(self, states: list[dict[str, Any]]) -> Restored:
         """Replay each env to its saved state. Begin a fresh episode in those that do not get there."""

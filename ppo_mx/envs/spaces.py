@@ -66,7 +66,7 @@ class Spaces:
                 raise InputError(f"{name} is for continuous actions, but the action space is {action_space}.")
         if self.observations.images and config.baseline == "fitted":
             raise InputError(
-                f"baseline fitted is not for images, and the observation space is {self.observations.space}."
+                f"baseline fitted does not support images, and the observation space is {self.observations.space}."
             )
 
     def find_error(self, observations: Arrays) -> tuple[int, str] | None:
@@ -189,7 +189,7 @@ def _check_same_space(now: Space[Any], saved: Space[Any], is_same_leaf: Callable
         return
     raise InputError(
         f"The env has the space {now}, but the run had {saved}. "
-        "A policy cannot play with other observations or actions, so keep the settings that decide them."
+        "A policy cannot run with different observations or actions, so keep the settings that determine them."
     )
 
 

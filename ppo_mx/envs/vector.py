@@ -160,7 +160,7 @@ class VectorAdapter(_BatchAdapter):
 
     def __init__(self, env: Any, config: Config, plan: EnvPlan) -> None:
         if config.paths:
-            raise InputError("paths needs single envs, since a vector env cannot pause those that are done.")
+            raise InputError("paths needs non-vector envs, since a vector env cannot pause those that are done.")
         if "autoreset_mode" not in env.metadata:
             raise InputError(f'{env_name(env)} must say how it resets, in metadata["autoreset_mode"].')
         mode = AutoresetMode(env.metadata["autoreset_mode"])

@@ -68,7 +68,7 @@ def _compare(name: str, found: np.ndarray, expected: np.ndarray) -> None:
     unmasked = expected[expected > -1e8]  # The logit of an illegal action would swamp the tolerance.
     tolerance = 1e-3 * np.abs(unmasked).max(initial=0) + 1e-6
     if found.shape != expected.shape or not np.allclose(found, expected, rtol=1e-3, atol=tolerance):
-        raise InputError(f"MXNet's exporter mistranslates this network: its {name} differ. No file is kept.")
+        raise InputError(f"MXNet's exporter converts this network incorrectly: its {name} differ. No file is kept.")
 
 
 def model_inputs(agent: Agent, inputs: Arrays) -> Arrays:

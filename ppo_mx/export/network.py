@@ -100,7 +100,9 @@ def add_network(
     for name in used_inputs:
         builder.apply("Identity", inputs[name], name=f"{prefix}/{name}")
     builder.nodes.extend(exported.node)
-    builder.constants.extend(exported.initializer)
+    # MXNet's LayerNorm leaves unused constants behind, and onnxruntime warns of each.
+    read_names = {name for node in exported.node for name in node.input}
+    builder.constants.extend(constant for constant in exported.initializer if constant.name in read_names)
 
     outputs = {}
     begin = 0

@@ -254,10 +254,10 @@ class Ranks:
         if len(names) == 1:
             difference = f"gave {names[0]} different arguments"
         else:
-            difference = f"came to {' and to '.join(names)}"
+            difference = f"reached different points ({' and '.join(names)})"
         message = (
-            f"The workers {difference}, but they must act alike and keep the same weights. "
-            "Decide by numbers that they share, such as those of learner.average and learner.rng."
+            f"The workers {difference}, but they must make the same calls and keep the same weights. "
+            "Branch only on values that all workers share, such as those from learner.average and learner.rng."
         )
         raise self.shared(InputError(message))
 

@@ -23,7 +23,7 @@ from ppo_mx.errors import InputError, say
 from ppo_mx.parallel.hardware import core_count, cpu_flags
 from ppo_mx.run.planning import RunPlan
 from ppo_mx.run_folder.folder import RunFolder
-from ppo_mx.run_folder.record import UNKNOWN, RunRecord, differing_names
+from ppo_mx.run_folder.record import RunRecord, differing_names
 
 if TYPE_CHECKING:
     from ppo_mx.algorithm.agent import Agent
@@ -122,10 +122,10 @@ def doubts_about_exactness(plan: RunPlan, earlier: RunRecord, start: Mapping[str
     """Return the reasons why a resumed run may differ from one left alone."""
     doubts = []
     for reason in start["fresh_episodes"]:
-        doubts.append(f"Fresh episodes begin, since {reason}. All else goes on from the checkpoint.")
+        doubts.append(f"Fresh episodes begin, since {reason}. Everything else continues from the checkpoint.")
     if plan.env.unknown_classes:
         doubts.append(
-            f"The resume is exact only if {' and '.join(plan.env.unknown_classes)} can forget each episode at its end. "
+            f"The resume is exact only if {' and '.join(plan.env.unknown_classes)} keeps no state between episodes. "
             "A class with state_dict() and load_state_dict(state) has its state saved."
         )
     functions = [name for name in FUNCTIONS_WITH_STATE if getattr(plan.experiment.config, name)]
@@ -136,16 +136,16 @@ def doubts_about_exactness(plan: RunPlan, earlier: RunRecord, start: Mapping[str
     new_data = earlier.differences(plan.record).get("data")
     if new_data is not None:
         names = differing_names(earlier.current_method["data"], new_data)
-        doubts.append(f"{' and '.join(names)} has changed, so the run goes on with other data.")
+        doubts.append(f"{' and '.join(names)} has changed, so the run continues with other data.")
     if earlier.starts:
         last = earlier.starts[-1]
         changed = [name for name in ("precision", "threads", "workers", "versions") if last.get(name) != start[name]]
         if start["hardware"]["cpu"] not in str(last.get("hardware")):
             changed.append("CPU")
-        if earlier.library.split("+")[-1] not in (plan.record.library, UNKNOWN):
+        if earlier.library.split("+")[-1] != plan.record.library:
             changed.append("library code")
         if changed:
-            doubts.append(f"With other {' and '.join(changed)}, the run goes on but not bit for bit.")
+            doubts.append(f"The resume is not bit for bit, since these have changed: {', '.join(changed)}.")
     return doubts
 
 
@@ -202,8 +202,8 @@ def announce_unsaved_code(experiment: Experiment) -> None:
     names = [references.display_name(reference) for reference in experiment.unsaved_references()]
     if names:
         say(
-            f"No file holds {', '.join(names)}, so the run cannot save that code. Its policy loads anywhere. "
-            "To resume it from another process, call ppo_mx.resume(run, code=config)."
+            f"The run cannot save the code of {', '.join(names)}, which is not in a file. "
+            "Its policy still loads anywhere. To resume it from another process, call ppo_mx.resume(run, code=config)."
         )
 
 
@@ -212,4 +212,4 @@ def announce_code(experiment: Experiment) -> None:
     if experiment.code.files:
         say(f"Running the run's own code: {', '.join(experiment.code.files)}.")
     for path in experiment.code.changed_paths():
-        say(f"{path} has changed, and the run uses its own copy. To take the change, add --current-code.")
+        say(f"{path} has changed, and the run uses its own copy. To use the changed file, add --current-code.")

@@ -29,7 +29,7 @@ class Iteration:
         self.run_dir: Path = run_dir
         """The run's folder."""
         self.policy: Policy = policy
-        """The agent in training. It moves on with the next iteration."""
+        """The policy being trained. Its weights change in the next iteration."""
         self.metrics: Mapping[str, float | None] = MappingProxyType(metrics)
         """This iteration's row of metrics.csv."""
         self.evaluation = evaluation
@@ -38,7 +38,9 @@ class Iteration:
     def log(self, name: str, value: float) -> None:
         """Add `value` to the column `name` of metrics.csv. The next row has its latest value."""
         if not re.fullmatch(COLUMN_NAME, name) or name in self._built_in:
-            raise InputError(f"A metric cannot be named {name!r}. Use a new name, of letters, digits and _ . / -")
+            raise InputError(
+                f"A metric cannot be named {name!r}. Use an unused name, made of letters, digits and _ . / -"
+            )
         self._metrics[name] = float(value)
 
     def stop(self) -> None:

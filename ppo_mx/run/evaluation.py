@@ -18,12 +18,10 @@ from ppo_mx.arrays import STATES, Arrays, take
 from ppo_mx.config import Config
 from ppo_mx.config.experiment import Experiment
 from ppo_mx.envs.interface import EnvPlan, Envs, EpisodeResult
-from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.envs.open import evaluates_natively, open_envs, open_in_process
 from ppo_mx.envs.probe import EnvDescription
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, RunError
-from ppo_mx.parallel.hardware import thread_budget
 from ppo_mx.parallel.ranks import ALONE, Ranks, split_evenly
 from ppo_mx.run.progress import EvaluationProgress
 
@@ -31,7 +29,6 @@ DEFAULT_MAX_STEPS = 10_000
 MAX_ENVS = 10
 MAX_NATIVE_ENVS = 100  # With fewer, the envs that meet several long games play on alone, and the cores idle.
 NATIVE_GROUPS = 2  # One emulates while the network serves the other. No score depends on the cores.
-SMALL_IMAGE = 1024  # Up to this many numbers, a network's time goes into its calls and not its arithmetic.
 
 
 @dataclass(frozen=True)
@@ -80,7 +77,7 @@ def describe_score(summary: dict[str, Any]) -> str:
     if summary["capped"]:
         text += f", {summary['capped']} capped by a time limit"
     if summary["cut"]:
-        text += f". The score is partial: eval_max_steps cut {summary['cut']} before the env had ended"
+        text += f". The score is partial: eval_max_steps cut {summary['cut']} of the episodes short"
     return text
 
 
@@ -248,14 +245,3 @@ def naming_evaluation_errors() -> Iterator[None]:
 def refuse_unusable_epsilon(config: Config, spaces: Spaces) -> None:
     if config.eval_epsilon and not spaces.actions.sizes:
         raise InputError(f"eval_epsilon is for discrete actions, but the action space is {spaces.actions.space}.")
-
-
-def has_large_images(observations: ObservationCodec) -> bool:
-    return any(math.prod(observations.shapes[name]) > SMALL_IMAGE for name in observations.images)
-
-
-def choose_threads(observations: ObservationCodec, cores: int | None = None) -> int:
-    """Return the network's threads. A small network's operators end sooner than a second thread can start on them."""
-    if has_large_images(observations):
-        return thread_budget(cores)
-    return 1

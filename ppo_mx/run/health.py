@@ -1,4 +1,4 @@
-"""The notes that say when a run is sick. Each is a threshold on a logged metric, which docs/watching.md lists."""
+"""The warnings of a run that is not learning. Each is a threshold on a logged metric."""
 
 from collections import deque
 from statistics import median
@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 from ppo_mx.run_folder.files import Row
 
+GUIDE = "docs/guides/not-learning.md"
+
 
 class Symptom(NamedTuple):
     """A metric that has passed its threshold, and what that means."""
 
     metric: str
     side: str
-    """Whether it is sick "below" the threshold or "above"."""
+    """Whether it is unhealthy "below" the threshold or "above"."""
     threshold: float
     meaning: str
     advice: str
@@ -83,5 +85,6 @@ class HealthCheck:
             if len(recent) == symptom.window and symptom.is_shown_by(median(recent)):
                 del self._recent[symptom]
                 evidence = f"{symptom.metric} is {median(recent):.2g}, {symptom.side} {symptom.threshold:g}"
-                notes.append(f"Warning at step {step:,}: {symptom.meaning} ({evidence}). {symptom.advice}")
+                warning = f"Warning at step {step:,}: {symptom.meaning} ({evidence})."
+                notes.append(f'{warning} {symptom.advice} See "My run does not learn" in the manual: {GUIDE}')
         return notes

@@ -47,11 +47,14 @@ def take_initial_policy(agent: Agent, policy: dict[str, Any]) -> None:
     changed = " and ".join(_changed_results(agent, policy))
     if changed and not new_weights:
         raise InputError(
-            f"With the weights of init_from {source}, the new run's network gives other {changed} than they did. "
-            "Give it the same network_factory and network settings."
+            f"With the weights of init_from {source}, the new run's network gives different {changed} from the "
+            "original network. Give it the same network_factory and network settings."
         )
     if changed:
-        say(f"{source} has no {', '.join(new_weights)}. Those weights are new, so the run begins with other {changed}.")
+        say(
+            f"{source} has no {', '.join(new_weights)}. "
+            f"Those weights are new, so the run begins with different {changed}."
+        )
     elif new_weights:
         say(f"{source} has no {', '.join(new_weights)}. Those weights are new.")
 

@@ -134,7 +134,7 @@ def wait_for_training(child: Child, folder: RunFolder, is_launcher: bool = False
     except ChildDied:
         advice = ""
         if folder.holds_run:
-            advice = f" To go on from the last checkpoint: {folder.resume_command}"
+            advice = f" To resume from the last checkpoint: {folder.resume_command}"
         if was_interrupted:
             raise KeyboardInterrupt(f"Interrupted.{advice}") from None
         raise RunError(f"A worker died.{advice}") from None

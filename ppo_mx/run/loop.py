@@ -207,10 +207,10 @@ class TrainingLoop:
                 self._save_snapshot("failed", f"{type(error).__name__}: {error}")
             outcome = f"Step {self._snapshot.policy['step']:,} is saved."
         except (InputError, RunError) as failed_save:
-            outcome = "The earlier checkpoints are whole."
+            outcome = "The earlier checkpoints are intact."
             if str(error) != str(failed_save) and not isinstance(error, WriteError):
                 outcome = f"{failed_save} {outcome}"
-        advice = f"{outcome} To go on: {self._job.folder.resume_command}"
+        advice = f"{outcome} To resume: {self._job.folder.resume_command}"
         if not isinstance(error, KeyboardInterrupt | RunError | InputError):
             say(advice)
             raise error

@@ -91,7 +91,9 @@ def describe_difference(name: str, old: Any, new: Any) -> str:
 
 def _advice(value: Any) -> str:
     if references.holds_unsaved(value):
-        return " Code that no file holds cannot be compared. If it is the same, call ppo_mx.resume(run, code=config)."
+        return (
+            " Code that is not in a file cannot be compared. If it is the same, call ppo_mx.resume(run, code=config)."
+        )
     return ""
 
 
@@ -101,7 +103,7 @@ def plan_run(
     """Check an experiment, try out its env, and make its record. The other arguments are those of `probe_env`."""
     code = experiment.code
     if code.has_other_version_loaded():
-        raise InputError("This process has imported another version of the run's files. Start a new one.")
+        raise InputError("This process has imported another version of the run's files. Start a new process.")
     with code.importable():
         experiment = experiment.validated()
         experiment.import_module()

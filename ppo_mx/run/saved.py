@@ -24,9 +24,9 @@ from ppo_mx.distributions import make_distribution
 from ppo_mx.envs.open import evaluates_natively
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, WriteError, say
-from ppo_mx.parallel.hardware import limited_threads
+from ppo_mx.parallel.hardware import limited_threads, thread_budget
 from ppo_mx.run.announcement import announce_code
-from ppo_mx.run.evaluation import choose_threads, evaluate, refuse_unusable_epsilon
+from ppo_mx.run.evaluation import evaluate, refuse_unusable_epsilon
 from ppo_mx.run.planning import RunPlan, plan_run
 from ppo_mx.run.progress import EvaluationProgress
 from ppo_mx.run_folder.checkpoints import (
@@ -80,7 +80,7 @@ def read_policy(source: PathLike, checkpoint: str) -> PolicySource:
         return PolicySource(policy, with_defaults(policy["config"]), path, None)
     if path.is_file() and path.suffix == ".params":
         raise InputError(
-            f"{path} holds a Gluon block's weights, and no run. Load it in a network_factory: build the block there, "
+            f"{path} holds a Gluon block's weights, not a run. Load it in a network_factory: build the block there, "
             f"call block.load_parameters({str(path.absolute())!r}), and return it."
         )
     folder = RunFolder(path)
@@ -94,7 +94,7 @@ def load_agent(
     found = read_policy(source, checkpoint)
     edits = compare_with_training(found.policy, found.settings, str(Path(source, CONFIG)))
     if edits:
-        say(f"Since this checkpoint, {CONFIG} has come to say {'; '.join(edits)}.")
+        say(f"{CONFIG} has changed since this checkpoint. It now has {'; '.join(edits)}.")
     return SavedAgent(found, checkpoint, current_code, supplied)
 
 
@@ -187,7 +187,7 @@ class SavedAgent:
         spaces = self.agent.spaces
         refuse_unusable_epsilon(config, spaces)
         announce_code(experiment)
-        threads = config.threads or choose_threads(spaces.observations)
+        threads = config.threads or thread_budget()
         if evaluates_natively(config):
             threads = 1  # Native envs need the cores more, and the network's rounding would depend on its threads.
         progress = EvaluationProgress()
@@ -251,7 +251,7 @@ class SavedAgent:
         try:
             folder.write_score(score)
         except WriteError as error:
-            say(f"{error} So the run does not keep this score.")
+            say(f"{error} This score is not saved in the run folder.")
 
 
 def _has_own_block(config: Config) -> bool:
@@ -270,4 +270,4 @@ def _refuse_training_settings(config: Config, names: Iterable[str]) -> None:
         builders.append(config.env_factory)
     for name in names:
         if name in idle and not any({"config", name} & set(references.parameter_names(each)) for each in builders):
-            raise InputError(f"{name} is a setting of training, and cannot change how the policy plays. Leave it out.")
+            raise InputError(f"{name} only affects training, and cannot change how the policy plays. Leave it out.")

@@ -4,20 +4,20 @@ import dataclasses
 import json
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ppo_mx import seeds, trees
 from ppo_mx.algorithm.agent import Agent
 from ppo_mx.algorithm.collector import plan_envs
+from ppo_mx.algorithm.minibatches import minibatch_count
 from ppo_mx.algorithm.ppo import PPO
 from ppo_mx.config import Config
 from ppo_mx.config.constants import NO_LITERAL
 from ppo_mx.config.experiment import compare_with_training
 from ppo_mx.config.references import UNSAVED
 from ppo_mx.config.schedules import Schedule
-from ppo_mx.envs.observations import ObservationCodec
 from ppo_mx.envs.open import open_envs
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, require_extra, say
@@ -25,7 +25,7 @@ from ppo_mx.parallel import hardware
 from ppo_mx.parallel.ranks import Ranks
 from ppo_mx.run import announcement
 from ppo_mx.run.callbacks import Callback, checked_callbacks
-from ppo_mx.run.evaluation import choose_threads, has_large_images, refuse_unusable_epsilon
+from ppo_mx.run.evaluation import refuse_unusable_epsilon
 from ppo_mx.run.initial_policy import read_initial_policy, take_initial_policy
 from ppo_mx.run.interrupts import Interrupts
 from ppo_mx.run.loop import Checkpoint, TrainingLoop
@@ -34,7 +34,8 @@ from ppo_mx.run_folder.checkpoints import POLICY, TRAINING
 from ppo_mx.run_folder.folder import CONFIG, RunFolder
 from ppo_mx.run_folder.record import RunRecord
 from ppo_mx.run_folder.trackers import chosen_trackers
-from ppo_mx.runtime import Runtime, open_runtime
+from ppo_mx.runtime import Runtime, open_runtime, workload
+from ppo_mx.runtime.model import Model
 
 OBJECT_ID = re.compile(rf"({UNSAVED}[^#]*#|{NO_LITERAL} )\w+")
 COLLECTIVE_SETTINGS = ("eval_interval", "eval_episodes", "checkpoint_interval", "info_keys")
@@ -71,13 +72,15 @@ def run_job(job: TrainingJob, ranks: Ranks, passed_callbacks: Sequence[Callback]
 
         with ranks.sync_errors():
             _refuse_unusable(plan, ranks)
-            precision = _choose_precision(config, spaces.observations)
-            threads = config.threads or choose_threads(spaces.observations, cores)
             env_threads = config.threads or hardware.thread_budget(cores)
             env_plan = plan_envs(config, ranks, env_threads, spaces, beginning.checkpoint is None)
             cleanup.enter_context(plan.experiment.code.in_use())
+            with hardware.limited_threads(1):
+                agent = _build_agent(beginning, spaces, ranks_on_host.index(ranks.index))
+            threads = config.threads or min(_useful_threads(agent, ranks), hardware.thread_budget(cores))
             cleanup.enter_context(hardware.limited_threads(threads))
-            agent, runtime = _build_agent(beginning, spaces, precision, ranks_on_host.index(ranks.index))
+            precision = _choose_precision(config, agent.model, _earlier_precision(job, beginning))
+            runtime = _training_runtime(agent, precision)
             _refuse_oversized_buffer(agent, beginning, len(ranks_on_host) / ranks.count)
             envs = cleanup.enter_context(closing(open_envs(plan.experiment, env_plan)))
             ppo = PPO(agent, envs, runtime, ranks, interrupts.is_stopping)
@@ -135,8 +138,8 @@ def _find_beginning(job: TrainingJob, ranks: Ranks, share_on_host: float) -> Beg
     return Beginning(plan, plan.env.spaces, None, None, [])
 
 
-def _build_agent(beginning: Beginning, spaces: Spaces, precision: str, local_rank: int) -> tuple[Agent, Runtime]:
-    """Return an agent with its first weights, and the runtime in which it trains."""
+def _build_agent(beginning: Beginning, spaces: Spaces, local_rank: int) -> Agent:
+    """Return an agent with its first weights."""
     config = beginning.plan.experiment.config
     pads_images = True
     if beginning.checkpoint:
@@ -146,9 +149,13 @@ def _build_agent(beginning: Beginning, spaces: Spaces, precision: str, local_ran
     agent = Agent(config, spaces, local_rank=local_rank, pads_images=pads_images)
     agent.model.initialize(seeds.integer_seed(config.seed, seeds.Stream.WEIGHTS))
     agent.check_network()
+    return agent
+
+
+def _training_runtime(agent: Agent, precision: str) -> Runtime:
     if precision == "bfloat16":
-        return agent, open_runtime(agent.model, bfloat16=True)
-    return agent, agent.runtime
+        return open_runtime(agent.model, bfloat16=True)
+    return agent.runtime
 
 
 def _read_checkpoint(folder: RunFolder) -> Checkpoint | None:
@@ -200,13 +207,43 @@ def _mark_finished(job: TrainingJob, plan: RunPlan, step: int) -> None:
         say(f"{folder.path} is finished: at step {step:,} it has reached its {goal}.")
 
 
-def _choose_precision(config: Config, observations: ObservationCodec) -> str:
+def _useful_threads(agent: Agent, ranks: Ranks) -> int:
+    """Return how many threads this rank's part of a minibatch can keep busy."""
+    config = agent.config
+    samples = _rollout_samples(agent)
+    rows = samples // minibatch_count(config, samples, length=1) // ranks.count
+    return workload.useful_threads(rows * workload.all_multiply_adds(agent.model))
+
+
+def _rollout_samples(agent: Agent) -> int:
+    """Return the most samples that a rollout can have, over all ranks."""
+    config = agent.config
+    if config.paths:
+        return config.paths * config.max_path_length * agent.spaces.rows_per_env
+    return config.num_envs * config.horizon * agent.spaces.rows_per_env
+
+
+def _earlier_precision(job: TrainingJob, beginning: Beginning) -> str | None:
+    """Return the precision in which a resumed run began."""
+    if beginning.checkpoint is None:
+        return None
+    with suppress(InputError, IndexError):  # The record may be damaged or lost.
+        return job.folder.read_record().starts[0].get("precision")
+    return None
+
+
+def _choose_precision(config: Config, model: Model, earlier: str | None) -> str:
+    """Return the setting's precision. For auto it is the run's earlier one, or else the faster one on this CPU."""
     flags = hardware.cpu_flags() if config.device == "cpu" else set()
     if config.precision == "bfloat16" and "avx512bw" not in flags:
         raise InputError("precision bfloat16 needs a CPU with AVX-512. Use --precision float32.")
     if config.precision != "auto":
         return config.precision
-    if has_large_images(observations) and "avx512_bf16" in flags and not config.eager:
+    if "avx512_bf16" not in flags or config.eager:
+        return "float32"
+    if earlier:
+        return earlier
+    if workload.gains_from_bfloat16(model):
         return "bfloat16"
     return "float32"
 
@@ -216,7 +253,7 @@ def _refuse_unusable(plan: RunPlan, ranks: Ranks) -> None:
     for tracker in chosen_trackers(config):
         require_extra(tracker, f"The tracker {tracker}")
     if config.eager and ranks.count > 1:
-        raise InputError("eager runs in one process, and not under mpiexec.")
+        raise InputError("eager runs in one process, so it cannot be used under mpiexec.")
     refuse_unusable_epsilon(config, plan.env.spaces)
     trees.encode(plan.env.env_state, "env_state")  # It raises if a checkpoint cannot hold that state.
 
@@ -226,10 +263,7 @@ def _refuse_oversized_buffer(agent: Agent, beginning: Beginning, share_on_host: 
     config = agent.config
     if not config.auxiliary_interval or beginning.checkpoint:  # A checkpoint's samples are in memory already.
         return
-    rollout_steps = config.num_envs * config.horizon
-    if config.paths:
-        rollout_steps = config.paths * config.max_path_length
-    samples = min(config.auxiliary_interval * rollout_steps * agent.spaces.rows_per_env, config.total_steps)
+    samples = min(config.auxiliary_interval * _rollout_samples(agent), config.total_steps)
     sample_bytes = sum(array.nbytes for array in agent.blank_inputs(1).values())
     hardware.refuse_oversized(
         samples * sample_bytes * share_on_host,
@@ -244,7 +278,7 @@ def _refuse_steps_at_zero_rate(config: Config) -> None:
     if config.total_steps > rate.duration + config.num_envs * config.horizon:
         raise InputError(
             f"The learning rate falls to 0 at step {rate.duration:,}, so nothing would be learned from there to "
-            f"{config.total_steps:,}. Give learning_rate a longer schedule: as a flag, or for a resume in {CONFIG}."
+            f"{config.total_steps:,}. Give learning_rate a longer schedule, with its flag or, to resume, in {CONFIG}."
         )
 
 

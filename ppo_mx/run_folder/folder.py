@@ -80,18 +80,20 @@ class RunFolder:
     def refuse_to_overwrite(self) -> None:
         """Raise InputError unless a new run can be made here."""
         if self.holds_run:
-            raise InputError(f"{self.path} already holds a run. Choose another --run-dir, or: {self.resume_command}")
+            raise InputError(
+                f"{self.path} already holds a run. Choose another --run-dir, or resume it: {self.resume_command}"
+            )
         paths = [self.checkpoints.folder, *(table.path for table in self.tables)]
         if not (self.path / LOCK).exists():  # Otherwise a start was killed before it had written its config.
             paths += [self.path / RECORD, self.path / MODULES]
         for path in paths:
             if path.exists():
-                raise InputError(f"{path} is in the way of a new run. Choose another --run-dir.")
+                raise InputError(f"{path} already exists, and a new run would overwrite it. Choose another --run-dir.")
         nearest = self.path.absolute()
         while not os.path.exists(nearest):  # noqa: PTH110
             nearest = nearest.parent
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise InputError(f"{self.path} cannot be a run folder: {nearest} is no folder that can be written to.")
+            raise InputError(f"{self.path} cannot be a run folder: {nearest} is not a writable folder.")
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -122,7 +124,7 @@ class RunFolder:
             modules.append(data["config_module"])
         for name in modules:
             if not (isinstance(name, str) and re.fullmatch(r"\w+(\.\w+)*", name)):
-                raise InputError(f"{file} has {name!r} where a module's name belongs.")
+                raise InputError(f"{file} has {name!r} where a module name is expected.")
         return migrations.upgraded_settings(data, version, self.checkpoints)
 
     def read_code(self, current: bool = False) -> UserCode:
@@ -200,7 +202,7 @@ class RunFolder:
         if damage:
             kept = self.path / f"run-damaged-{step}.json"
             write_atomically(kept, (self.path / RECORD).read_bytes())
-            say(f"{damage.rstrip('.')}. It is kept as {kept.name}, and a new one begins.")
+            say(f"{damage.rstrip('.')}. It is kept as {kept.name}, and a new one is started.")
 
     def starts(self) -> list[dict[str, Any]]:
         """Return what run.json says of the first start and of each resume."""
@@ -238,14 +240,16 @@ class RunFolder:
         steps = self.steps_by_score()
         if not steps:
             raise InputError(
-                f"{self.evaluations.path} scores no checkpoint by mean_return, so none is best. Take the latest."
+                f"{self.evaluations.path} has no mean_return for any checkpoint, so there is no best one. "
+                "Use the latest."
             )
         scores = {step: score for step, score in self.evaluated_steps().items() if score is not None}
         best = max(scores, key=lambda step: (scores[step], step))
         file = self.checkpoints.path(steps[0]) / POLICY
         if scores[steps[0]] < scores[best]:
             raise InputError(
-                f"The best checkpoint of {self.path}, at step {best:,}, is gone. For the best that is left, name {file}"
+                f"The best checkpoint of {self.path}, at step {best:,}, is missing. "
+                f"To use the best remaining one, name its file: {file}"
             )
         return file
 
@@ -284,7 +288,7 @@ class RunFolder:
             if type(score.get(name)) not in (int, float) or not math.isfinite(score[name]):
                 raise InputError(f"{path} must have a finite number as its {name}. Evaluate the run again.")
         if not _is_well_formed(score):
-            raise InputError(f"{path} is not as `ppo-mx evaluate --json` wrote it. Evaluate the run again.")
+            raise InputError(f"{path} is not valid output of `ppo-mx evaluate --json`. Evaluate the run again.")
         return score
 
 

@@ -81,7 +81,9 @@ class Trackers:
         try:
             yield
         except Exception as error:
-            say(f"The tracker {name} failed, and is now off. The CSV logs are whole. {type(error).__name__}: {error}")
+            say(
+                f"The tracker {name} failed, and is now off. The CSV logs are complete. {type(error).__name__}: {error}"
+            )
             if name in self._trackers:
                 with suppress(Exception):
                     self._trackers.pop(name).close({"status": "running"})

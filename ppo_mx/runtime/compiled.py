@@ -1,7 +1,7 @@
 """The fast path. It applies to any Gluon block and loss, and changes nothing but the rounding of their results.
 
 1. `Compiled` traces the block, and for training the loss with it, into one graph.
-2. `rewrites.py` edits that graph into a faster one.
+2. `rewrites.py` and `row_rewrites.py` edit that graph into a faster one.
 3. A `Program` binds the graph to the model's weights, in one executor for each size of batch.
 4. Each call copies the rows into an executor's input buffers, with images going through `frames.py`, and runs it.
 
@@ -22,9 +22,9 @@ import numpy as np
 from ppo_mx.arrays import SEQUENCE_STARTS, Arrays, Shapes, concatenate, row_count, zero_scalars
 from ppo_mx.errors import InputError
 from ppo_mx.parallel.hardware import cpu_flags
-from ppo_mx.runtime import rewrites
+from ppo_mx.runtime import rewrites, row_rewrites, workload
 from ppo_mx.runtime.eager import Gradient, Loss
-from ppo_mx.runtime.engine import Buffer, FlatArrays, mx
+from ppo_mx.runtime.engine import C_API, Buffer, FlatArrays, mx
 from ppo_mx.runtime.frames import BlockedTiling, Tiling
 from ppo_mx.runtime.graph import Graph, with_broadcasting
 from ppo_mx.runtime.memory import SEQUENCE_PLACES, SEQUENCE_ROWS, sequence_layout
@@ -38,7 +38,6 @@ ROW_WEIGHTS = "row_weights:"
 """An input with each row's weight in the loss. The rows that only pad an executor have 0."""
 DECOY = "decoy:"
 """A variable that only asks for a gradient. `_with_decoy_gradient` says why."""
-C_API = mx.base._LIB
 _inference_lock = threading.RLock()
 """Threads take turns, since an executor has one set of buffers and all executors share MXNet's scratch memory."""
 
@@ -62,14 +61,23 @@ class Compiled:
         self._bfloat16 = bfloat16
         self._weights = {name: buffer.device for name, buffer in model.weights.items()}
         self._inferences: dict[tuple[str, ...], _Inference] = {}
+        self._multiply_adds = workload.all_multiply_adds(model)
         floats_per_row = sum(math.prod(shape) for shape in model.input_shapes.values())
         fitting_rows = max(MICRO_BATCH_FLOATS // floats_per_row, 1)
         power_of_two = 1 << (fitting_rows.bit_length() - 1)
         self._micro_batch_rows = min(power_of_two, MAX_MICRO_BATCH_ROWS)
 
     def outputs(self, inputs: Arrays, names: Sequence[str]) -> Arrays:
+        threads = C_API.omp_get_max_threads()
+        useful_threads = workload.useful_threads(self._multiply_adds * row_count(inputs))
         with _inference_lock:
-            return self._outputs(inputs, names)
+            if useful_threads >= threads:
+                return self._outputs(inputs, names)
+            C_API.omp_set_num_threads(useful_threads)
+            try:
+                return self._outputs(inputs, names)
+            finally:
+                C_API.omp_set_num_threads(threads)
 
     def _outputs(self, inputs: Arrays, names: Sequence[str]) -> Arrays:
         key = tuple(names)
@@ -172,7 +180,6 @@ class Compiled:
 
         graph, tilings = self._optimized(symbol, batch, shapes | {ROW_WEIGHTS: (TRACED_ROWS,)})
         rewrites.block_gradients_times_zero(graph, zero_scalars(batch))
-        rewrites.use_plain_sums(graph)
         if model.context == mx.cpu():
             rewrites.spell_out_layer_norms(graph)
             if "avx512bw" not in cpu_flags():
@@ -187,6 +194,9 @@ class Compiled:
         rewrites.skip_needless_moves(graph, graph.shapes(variable_shapes))
         rewrites.simplify(graph, inputs)
         rewrites.spell_out_prelu(graph)
+        if self._model.context == mx.cpu():
+            row_rewrites.vectorize_softmaxes(graph, graph.shapes(variable_shapes))
+            row_rewrites.use_products_with_ones(graph, graph.shapes(variable_shapes))
         tilings = rewrites.tile_first_convolutions(graph, inputs)
         blocked = {}
         for name, tiling in tilings.items():

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -15,12 +15,13 @@ import numpy as np
 from ppo_mx.arrays import Arrays, Shapes
 from ppo_mx.errors import STDERR, InputError, RunError
 
-__all__ = ["Buffer", "FlatArrays", "context", "mx", "reason"]
+__all__ = ["C_API", "Buffer", "FlatArrays", "context", "mx", "reason", "row_products"]
 
 SYSTEM_PACKAGES = {"libquadmath.so": "libquadmath0", "libgomp.so": "libgomp1"}
 # They load ONNX and most of SciPy, where those are installed: a third of the import's time, and more of its memory.
 SELDOM_USED = ("mxnet.contrib.onnx", "mxnet.contrib.quantization", "mxnet.onnx", "mxnet.test_utils")
 ALIGNMENT = 16  # floats in a cache line, which is also one AVX-512 register
+LARGE_PRODUCT = 10_000_000  # multiply-adds. With fewer, calling MXNet takes what oneDNN would save.
 
 
 class _LazyModule(ModuleType):
@@ -73,6 +74,9 @@ except OSError as error:
             raise RunError(f"MXNet needs {library}. On Debian or Ubuntu, run: sudo apt install {package}") from None
     raise
 
+C_API = mx.base._LIB
+"""MXNet's C interface, and that of the OpenMP that it is linked with."""
+
 
 def context(device: str, local_rank: int = 0) -> Any:
     """Return MXNet's context for the `device` setting. The ranks of one host take its GPUs in turn."""
@@ -88,6 +92,29 @@ def context(device: str, local_rank: int = 0) -> Any:
 def reason(error: Exception) -> str:
     """Return an MXNetError's message without its C++ stack."""
     return str(error).strip().splitlines()[-1]
+
+
+def row_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Return `left @ right.T` for float32 matrices.
+
+    Large ones go to oneDNN. It uses the run's threads, and AVX-512 on CPUs that are too new for NumPy 1 to know.
+    """
+    if len(left) * right.size < LARGE_PRODUCT:
+        return left @ right.T
+    result = Buffer(_aligned(np.empty, (len(left), len(right))), mx.cpu())
+    factors = [Buffer(np.ascontiguousarray(matrix), mx.cpu()).device for matrix in (left, right)]
+    with mx.autograd.train_mode():  # Outside it, oneDNN may rearrange a factor in place.
+        mx.nd.FullyConnected(*factors, no_bias=True, num_hidden=len(right), out=result.device)
+    return result.download()
+
+
+def _aligned(allocate: Callable[..., np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    """Return a float32 array that starts on a cache line."""
+    size = math.prod(shape)
+    memory = allocate(size + ALIGNMENT, np.float32)
+    address_in_floats = memory.ctypes.data // memory.itemsize
+    start = -address_in_floats % ALIGNMENT
+    return memory[start : start + size].reshape(shape)
 
 
 class Buffer:
@@ -109,11 +136,7 @@ class Buffer:
     @classmethod
     def zeros(cls, shape: tuple[int, ...], context: Any) -> "Buffer":
         """Return a buffer of float32 zeros that starts on a cache line."""
-        size = math.prod(shape)
-        memory = np.zeros(size + ALIGNMENT, dtype=np.float32)
-        address_in_floats = memory.ctypes.data // memory.itemsize
-        start = -address_in_floats % ALIGNMENT
-        return cls(memory[start : start + size].reshape(shape), context)
+        return cls(_aligned(np.zeros, shape), context)
 
     def view(self, start: int, shape: tuple[int, ...]) -> "Buffer":
         """Return a part of a flat buffer, in the given shape. It shares the memory."""

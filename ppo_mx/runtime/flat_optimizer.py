@@ -31,13 +31,16 @@ class Weights(Protocol):
     version: int
 
 
+def add_multiple(target: np.ndarray, factor: float, addend: np.ndarray) -> None:
+    """Add `factor * addend` to a contiguous array in place. OpenCV takes one pass, where NumPy takes two."""
+    flat = target.reshape(1, -1)
+    cv2.scaleAdd(addend.reshape(1, -1), factor, flat, flat)
+
+
 def decay_towards(moment: np.ndarray, decay: float, sample: np.ndarray) -> None:
     """Update an exponential moving average in place."""
-    if moment.ndim == 1:  # OpenCV takes one pass, where NumPy takes three.
-        cv2.addWeighted(moment, decay, sample, 1 - decay, 0, moment)
-    else:
-        moment *= decay
-        moment += (1 - decay) * sample
+    moment *= decay
+    add_multiple(moment, 1 - decay, sample)
 
 
 def flush_to_zero(moment: np.ndarray) -> None:
@@ -49,7 +52,7 @@ def adam_direction(gradient: np.ndarray, mean: np.ndarray, variance: np.ndarray,
     """Update both moments in place, and return Adam's step before its rate and its bias correction."""
     decay_towards(mean, config.adam_beta1, gradient)
     decay_towards(variance, config.adam_beta2, np.square(gradient))
-    denominator = np.sqrt(variance)
+    denominator: np.ndarray = cv2.sqrt(variance.reshape(1, -1)).reshape(variance.shape)  # twice as fast as NumPy's
     denominator += config.adam_epsilon
     return np.divide(mean, denominator, out=denominator)
 
@@ -107,27 +110,26 @@ class FlatOptimizer:
                 gradient = gradient * gradient_scale
             if config.weight_decay:
                 gradient = gradient + config.weight_decay * wd_mult * weights
-            weights -= self._descent(gradient, learning_rate * lr_mult, moments)
+            self._descend(weights, gradient, learning_rate * lr_mult, moments)
         if count % FLUSH_INTERVAL == 0:
             for moment in self._moments.values():
                 flush_to_zero(moment)
 
-    def _descent(self, gradient: np.ndarray, rate: float, moments: list[np.ndarray]) -> np.ndarray:
-        """Update the moments, and return what to subtract from the weights."""
+    def _descend(self, weights: np.ndarray, gradient: np.ndarray, rate: float, moments: list[np.ndarray]) -> None:
+        """Update the moments and the weights."""
         config = self._config
         if config.optimizer == "sgd":
             (momentum,) = moments
             momentum *= config.sgd_momentum
-            momentum -= rate * gradient
-            return -momentum
-        if config.optimizer == "rmsprop":
+            add_multiple(momentum, -rate, gradient)
+            weights += momentum
+        elif config.optimizer == "rmsprop":
             (variance,) = moments
             decay_towards(variance, config.rmsprop_decay, np.square(gradient))
-            return rate * gradient / np.sqrt(variance + config.adam_epsilon)
-        mean, variance = moments
-        direction = adam_direction(gradient, mean, variance, config)
-        direction *= rate
-        return direction
+            add_multiple(weights, -rate, gradient / np.sqrt(variance + config.adam_epsilon))
+        else:
+            mean, variance = moments
+            add_multiple(weights, -rate, adam_direction(gradient, mean, variance, config))
 
     def _overlaps(self) -> Iterator[tuple[str, slice, slice]]:
         """Yield each weight that overlaps the shard, with the overlap's place in the shard and in the flat weight."""

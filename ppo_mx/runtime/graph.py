@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +54,7 @@ class Node:
 
 Edge = tuple[Node, int]
 """A tensor in the graph: a node, and the number of one of its outputs."""
+EdgeShapes = Mapping[Edge, tuple[int, ...]]
 
 
 def apply(op: str, *inputs: Edge, **attrs: Any) -> Edge:
@@ -94,6 +95,10 @@ class Graph:
 
     def variables(self) -> dict[str, Node]:
         return {node.name: node for node in self.nodes() if node.op == VARIABLE}
+
+    def layers(self) -> list[Node]:
+        """Return the dense and convolutional layers."""
+        return [node for node in self.nodes() if node.op in ("FullyConnected", "Convolution")]
 
     def consumers(self, node: Node) -> list[Node]:
         """Return the nodes that read this one directly."""

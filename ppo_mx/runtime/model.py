@@ -152,7 +152,7 @@ class Model:
         unknown = sorted(set(paths.values()) - parameters.keys())
         if unknown:
             raise InputError(
-                f"The network uses {unknown[0]}, which is none of its parameters. "
+                f"The network uses {unknown[0]}, which is not one of its parameters. "
                 "Keep layers in attributes or an nn.HybridSequential, and not in a Python list or dict."
             )
 
@@ -214,7 +214,7 @@ class Model:
         if self.symbol is None:
             return 1
         acting = [output for output in self.output_names if output in ("outputs", STATES)]
-        return _count_layers(self.subgraph([*acting, name])) - _count_layers(self.subgraph(acting))
+        return len(self.subgraph([*acting, name]).layers()) - len(self.subgraph(acting).layers())
 
     def shapes(self, rows: int) -> Shapes:
         """Return the shapes of the graph's inputs and weights, for a batch of that many rows."""
@@ -275,10 +275,6 @@ class Model:
         self.trained.restore(weights)
         self._frozen.restore(weights)
         self.version += 1
-
-
-def _count_layers(graph: Graph) -> int:
-    return sum(node.op in ("FullyConnected", "Convolution") for node in graph.nodes())
 
 
 def begin_initialization(parameter: Any) -> None:

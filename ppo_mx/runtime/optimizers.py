@@ -271,7 +271,10 @@ def _build_gluon_optimizer(config: Config) -> Any:
     if optimizer.rescale_grad != 1:
         raise InputError("The optimiser has a rescale_grad. Leave it out: it gets a minibatch's mean gradient already.")
     if optimizer.lr_mult or optimizer.wd_mult:
-        raise InputError("The optimiser has multipliers by name. Set lr_mult and wd_mult on the block's parameters.")
+        raise InputError(
+            "The optimiser has its own lr_mult or wd_mult, as from set_lr_mult or param_idx2name. "
+            "Set lr_mult and wd_mult on the block's parameters instead."
+        )
     if not optimizer.wd:
         optimizer.wd = config.weight_decay
     return optimizer

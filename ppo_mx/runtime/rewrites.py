@@ -6,20 +6,30 @@ which need many channels and gain from bfloat16. A rewrite leaves alone whatever
 """
 
 import ast
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from ppo_mx.runtime.frames import Tiling
-from ppo_mx.runtime.graph import VARIABLE, Edge, Graph, Node, apply
+from ppo_mx.runtime.graph import VARIABLE, Edge, EdgeShapes, Graph, Node, apply
 from ppo_mx.runtime.memory import KEEP_FLOAT32
 
-REPEATABLE = {"log_softmax", "slice_axis", "Reshape", "exp", "expm1", "square", "elemwise_sub", "_mul_scalar"}
+REPEATABLE = {
+    "log_softmax",
+    "slice_axis",
+    "Reshape",
+    "exp",
+    "expm1",
+    "square",
+    "elemwise_sub",
+    "_mul_scalar",
+    "dot",
+    "_arange",
+    "expand_dims",
+}
 """Operators that losses often repeat, and that draw no random numbers."""
 PRECOMPUTABLE = REPEATABLE | {"amp_cast", "transpose", "clip", "BlockGrad", "elemwise_add"}
 """Operators that are applied to weights, and that keep no private copy of them."""
 LAYERS = ("Convolution", "FullyConnected", "RNN")
-
-EdgeShapes = Mapping[Edge, tuple[int, ...]]
 
 # Fewer and cheaper operators
 
@@ -93,14 +103,6 @@ def block_gradients_times_zero(graph: Graph, zeros: Collection[str]) -> None:
             for position, source in enumerate(node.sources):
                 if source.name not in zeros:
                     node.inputs[position] = apply("BlockGrad", node.inputs[position])
-
-
-def use_plain_sums(graph: Graph) -> None:
-    """Turn the loss's sums into `broadcast_add`, which runs on MXNet's own kernel and avoids oneDNN's set-up."""
-    in_network = _feeding_a_layer(graph)
-    for node in graph.nodes():
-        if node.op == "elemwise_add" and node not in in_network:
-            node.op = "broadcast_add"
 
 
 def _feeding_a_layer(graph: Graph) -> set[Node]:
@@ -291,14 +293,28 @@ def _subtracts_image_mean(node: Node) -> bool:
     )
 
 
-def use_bfloat16(graph: Graph, bfloat16_inputs: Collection[str]) -> None:
-    """Compute the trunk's convolutions and dense layers in bfloat16. Weights, heads, memory and losses stay float32.
+def bfloat16_layers(graph: Graph) -> list[Node]:
+    """Return the trunk's layers. A first dense layer is left out, as bfloat16 would round the observations."""
+    in_trunk = _feeding_a_layer(graph)
+    layers = graph.layers()
+    after_a_layer = graph.dependents(layers)
+    chosen = []
+    for layer in layers:
+        reads_observations = layer.op == "FullyConnected" and layer.sources[0] not in after_a_layer
+        if layer in in_trunk and KEEP_FLOAT32 not in layer.attrs and not reads_observations:
+            chosen.append(layer)
+    return chosen
 
-    A ReLU or a residual sum stays in bfloat16 if its inputs are, which saves two casts. A cast is put wherever the
-    two types meet.
+
+def use_bfloat16(graph: Graph, bfloat16_inputs: Collection[str]) -> None:
+    """Compute the `bfloat16_layers` in bfloat16. Weights, heads, memory and losses stay float32.
+
+    A ReLU, a tanh or a residual sum stays in bfloat16 if its inputs are, which saves two casts. A cast is put wherever
+    the two types meet.
     """
     in_trunk = _feeding_a_layer(graph)
     in_bfloat16 = {node for name, node in graph.variables().items() if name in bfloat16_inputs}
+    in_bfloat16.update(bfloat16_layers(graph))
 
     def cast(edge: Edge, to_bfloat16: bool) -> Edge:
         is_bfloat16 = edge[0] in in_bfloat16
@@ -307,12 +323,9 @@ def use_bfloat16(graph: Graph, bfloat16_inputs: Collection[str]) -> None:
         return apply("amp_cast", edge, dtype="bfloat16" if to_bfloat16 else "float32")
 
     for node in graph.nodes():
-        is_trunk_layer = node.op in ("Convolution", "FullyConnected") and node in in_trunk
-        is_relu = node.op == "Activation" and node.attrs["act_type"] == "relu"
+        is_activation = node.op == "Activation" and node.attrs["act_type"] in ("relu", "tanh")
         is_residual_sum = node.op == "elemwise_add" and node in in_trunk
-        if is_trunk_layer and KEEP_FLOAT32 not in node.attrs:
-            in_bfloat16.add(node)
-        if (is_relu or is_residual_sum) and in_bfloat16.issuperset(node.sources):
+        if (is_activation or is_residual_sum) and in_bfloat16.issuperset(node.sources):
             in_bfloat16.add(node)
         node.inputs = [cast(edge, to_bfloat16=node in in_bfloat16) for edge in node.inputs]
     graph.outputs = [cast(edge, to_bfloat16=False) for edge in graph.outputs]

@@ -12,12 +12,13 @@ import numpy as np
 
 from ppo_mx.arrays import Arrays
 from ppo_mx.config import Config
-from ppo_mx.runtime.engine import FlatArrays
+from ppo_mx.runtime.engine import FlatArrays, row_products
 from ppo_mx.runtime.flat_optimizer import (
     NEGLIGIBLE,
     Weights,
     adam_correction,
     adam_direction,
+    add_multiple,
     decay_towards,
     flush_to_zero,
 )
@@ -69,7 +70,7 @@ class Soap:
         rate = learning_rate * parameter.lr_mult
         direction = adam_direction(_rotate(gradient, state["bases"]), state["mean"], state["variance"], config)
         direction = _rotate(direction, state["bases"], back=True)
-        weight -= rate * adam_correction(count, config) * direction.reshape(weight.shape)
+        add_multiple(weight, -rate * adam_correction(count, config), direction)
         if config.weight_decay:
             weight *= 1 - rate * config.weight_decay * parameter.wd_mult
 
@@ -118,25 +119,26 @@ def _initial_state(shape: tuple[int, ...]) -> _State:
 
 def _rotate(tensor: np.ndarray, bases: list[np.ndarray | None], back: bool = False) -> np.ndarray:
     """Return the tensor in the bases of its axes, or with `back`, out of them."""
-    for axis, basis in enumerate(bases):
+    if all(basis is None for basis in bases):
+        return tensor
+    shape = tensor.shape
+    # Each turn is one product, which rotates the last axis and makes it the first. So the axes end in their order.
+    for size, basis in zip(shape[::-1], bases[::-1], strict=True):
+        rows = tensor.reshape(-1, size)
         if basis is None:
-            continue
-        if back:
-            basis = basis.T
-        # Each form is one matrix product that needs no transposed copy of the tensor.
-        if axis == tensor.ndim - 1:
-            rotated = tensor.reshape(-1, len(basis)) @ basis
+            tensor = rows.T
+        elif back:
+            tensor = row_products(basis, rows)
         else:
-            rotated = basis.T @ tensor.reshape(math.prod(tensor.shape[:axis]), len(basis), -1)
-        tensor = rotated.reshape(tensor.shape)
-    return tensor
+            tensor = row_products(basis.T, rows)
+    return np.ascontiguousarray(tensor.reshape(shape))
 
 
 def _update_covariances(state: _State, gradient: np.ndarray) -> None:
     for axis, covariance in enumerate(state["covariances"]):
         if covariance is not None:
             unfolded = np.moveaxis(gradient, axis, 0).reshape(len(covariance), -1)
-            decay_towards(covariance, COVARIANCE_DECAY, unfolded @ unfolded.T)
+            decay_towards(covariance, COVARIANCE_DECAY, row_products(unfolded, unfolded))
 
 
 def _update_bases(state: _State, is_first: bool) -> None:
@@ -155,11 +157,11 @@ def _update_bases(state: _State, is_first: bool) -> None:
             _, eigenvectors = np.linalg.eigh(scaled)
             basis = eigenvectors[:, ::-1]
         else:
-            product = scaled @ state["bases"][axis]
-            eigenvalues = np.einsum("ij,ij->j", state["bases"][axis], product)
+            iterated = row_products(scaled, state["bases"][axis].T)
+            eigenvalues = np.einsum("ij,ij->j", state["bases"][axis], iterated)
             order = np.argsort(-eigenvalues, kind="stable")
             state["variance"] = state["variance"].take(order, axis)
-            basis, _ = np.linalg.qr(product[:, order])
+            basis, _ = np.linalg.qr(iterated[:, order])
         basis = np.where(np.abs(basis) < 1e-12, 0, basis)  # Products of tinier entries would be denormal.
         state["bases"][axis] = np.ascontiguousarray(basis)
     state["mean"] = _rotate(mean, state["bases"])

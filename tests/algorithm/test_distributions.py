@@ -6,7 +6,7 @@ from scipy import integrate, stats
 
 from experiments.ideas.squashed_gaussian import SquashedGaussian
 from ppo_mx.algorithm.action_distribution import ActionDistribution, Sampler
-from ppo_mx.distributions import Beta, Gaussian
+from ppo_mx.distributions import Beta, Gaussian, _standard_normals
 from ppo_mx.runtime.engine import mx
 
 nd = mx.nd
@@ -38,7 +38,7 @@ def test_extreme_logits_have_finite_gradients(epsilon):
 
 
 @pytest.mark.parametrize("epsilon", [0, 0.3, 1])
-@pytest.mark.parametrize("sizes", [[4], [2, 3]])
+@pytest.mark.parametrize("sizes", [[4], [2, 3], [2, 2], [3, 3, 2]])
 def test_frequencies_match_the_log_probabilities(sizes, epsilon):
     rng, distribution = np.random.default_rng(0), ActionDistribution(sizes)
     logits = 2 * rng.normal(size=(1, sum(sizes)))
@@ -57,6 +57,40 @@ def test_the_greedy_rule_takes_the_best_action_unless_it_explores():
 def test_entropy_adds_over_choices():
     entropy = ActionDistribution([2, 4]).entropy(nd, nd.array([[*LOGITS[0], 0, 0, 0, 0]]))
     assert entropy.asscalar() == pytest.approx(0.562335 + math.log(4), abs=1e-5)
+
+
+@pytest.mark.parametrize("options", [2, 3])
+def test_equal_choices_give_the_sums_of_single_ones_with_masks_too(options):
+    rng = np.random.default_rng(0)
+    masks = rng.random((20, 3, options)) < 0.6
+    actions = rng.integers(options, size=(20, 3, 1))
+    np.put_along_axis(masks, actions, True, axis=2)
+    arrays = [*(3 * rng.normal(size=(2, 20, 3, options))), masks, actions]
+
+    def terms_and_gradient(count, *arrays):
+        distribution = ActionDistribution([options] * count)
+        old, logits, masks, actions = (nd.array(array.reshape(20, -1)) for array in arrays)
+        logits.attach_grad()
+        with mx.autograd.record():
+            outputs = distribution.masked(nd, logits, masks)
+            terms = nd.stack(
+                distribution.log_prob(nd, outputs, actions),
+                distribution.entropy(nd, outputs),
+                distribution.kl(nd, distribution.masked(nd, old, masks), outputs),
+            )
+        terms.backward()
+        return terms.asnumpy(), logits.grad.asnumpy()
+
+    terms, gradient = terms_and_gradient(3, *arrays)
+    singles = [terms_and_gradient(1, *(array[:, choice] for array in arrays)) for choice in range(3)]
+    assert terms == pytest.approx(sum(terms for terms, _ in singles), abs=1e-4)
+    assert gradient == pytest.approx(np.hstack([gradient for _, gradient in singles]), abs=1e-4)
+
+
+def test_the_weights_of_gsde_are_standard_normal():
+    weights = _standard_normals(0, (3, 6667)).ravel()
+    assert stats.kstest(weights, "norm").pvalue > 0.01
+    assert abs(np.corrcoef(weights[:10_000], weights[10_001:])[0, 1]) < 0.04
 
 
 def test_gaussian_by_hand():

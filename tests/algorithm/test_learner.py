@@ -358,7 +358,7 @@ def failing_if_small(learner, batch):
     ("update", "error", "message"),
     [
         (setting_own_weights, InputError, "gave learner.set_weights different arguments"),
-        (fitting_if_large, InputError, r"came to learner.fit\(ppo_loss\) and to the function's end"),
+        (fitting_if_large, InputError, r"learner.fit\(ppo_loss\) and the function's end"),
         (failing_if_small, RunError, "batch.typo"),
     ],
 )
@@ -394,13 +394,13 @@ ONE = {"observations": np.zeros((1, 4))}
         (targets(advantages=np.zeros(32)), r"advantages must be numbers whose shape is \(T, N\)"),
         (targets(value_targets=np.zeros((16, 2, 1))), r"value_targets must be numbers whose shape is \(T, N\)"),
         (targets(bonus=np.full((16, 2), np.nan)), "advantage function left a NaN or infinite number in bonus"),
-        (targets(log_probs=np.zeros((16, 2))), "but not 'log_probs'"),
+        (targets(log_probs=np.zeros((16, 2))), "'log_probs' cannot be set"),
         ({"advantage_function": lambda rollout: rollout.rewards}, "must return a dict"),
         ({"step_info_keys": "cost", "rollout_hook": lambda r: setattr(r, "c", r.info["cost"])}, r"no info\['cost'\]"),
         (fitting(mine=np.zeros(5)), r"mine must be numbers of shape \(32,\)"),
         (fitting(advantages=np.zeros((32, 1))), r"advantages must be numbers of shape \(32,\)"),
         (fitting(mine=np.full(32, np.inf)), "mine hold a NaN or infinite"),
-        (fitting(actions=np.full(32, 2)), "count each choice from 0"),
+        (fitting(actions=np.full(32, 2)), "must be 0-based indices"),
         (fitting(values=np.zeros(32)), "cannot have an entry 'values'"),
         (fitting(observations=np.zeros((32, 5))), r"with rows of \(4,\)"),
         (calling("fit", value_loss, {"value_targets": [1]}), 'has "observations"'),
@@ -415,7 +415,7 @@ ONE = {"observations": np.zeros((1, 4))}
         (calling("weights"), "single numbers to log"),
         ({"update_function": lambda learner, batch: learner.state.update(f=print)}, "cannot hold the builtin"),
         (with_term(lambda F, data: data.values * np.random.normal()), "Draw with F.random"),
-        (with_term(lambda F, data: F.make_loss(data.values)), "sends a gradient of its own"),
+        (with_term(lambda F, data: F.make_loss(data.values)), "produces its own gradient"),
         (with_term(lambda F, data: F.log(-F.abs(data.values))), "became NaN"),
         (
             with_term(lambda F, data: data.entropy_weight * F.broadcast_sub(data.values, F.mean(data.values)))

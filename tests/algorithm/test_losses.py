@@ -83,3 +83,8 @@ def test_diagnostics():
 def test_a_column_is_not_broadcast_against_a_row(formula):
     with pytest.raises(mx.MXNetError):
         formula(nd, nd.zeros((3, 1)), nd.zeros(3))
+
+
+def test_a_misspelt_field_of_data_gets_a_suggestion():
+    with pytest.raises(AttributeError, match="Did you mean advantages"):
+        _ = Fields({"advantages": [0], "values": [0]}).advantage

@@ -74,7 +74,7 @@ def test_centering_removes_each_images_own_background():
     ("factory", "message"),
     [
         (lambda: "a block", "HybridBlock"),
-        (lambda width: None, "may ask by name"),
+        (lambda width: None, "may take these arguments by name"),
         (nn.Sequential, "rename forward"),
         (nn.Dense(2), "lambda: block"),
         (lambda: nn.Dense(2).load_parameters("w.params"), "w.params"),

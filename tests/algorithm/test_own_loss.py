@@ -129,11 +129,11 @@ def test_a_hook_sees_true_successors_and_its_changes_reach_the_loss(train):
 @pytest.mark.parametrize(
     ("hook", "message"),
     [
-        (lambda rollout: setattr(rollout, "values", rollout.values), "but not 'values'"),
+        (lambda rollout: setattr(rollout, "values", rollout.values), "'values' cannot be set"),
         (lambda rollout: setattr(rollout, "bonus", np.zeros(5)), r"begins with \(T, N\)"),
         (lambda rollout: rollout.rewards + 1, "in place"),
         (lambda rollout, state: state.update(file=object()), "cannot hold the object at state/file"),
-        (lambda rollout, weather: None, "may ask by name for state"),
+        (lambda rollout, weather: None, "arguments by name: state"),
     ],
 )
 def test_a_wrong_hook_is_refused(train, hook, message):

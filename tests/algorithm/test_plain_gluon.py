@@ -287,7 +287,7 @@ MISUSES = {
     "takes a minibatch from": lambda learner, batch: learner.forward(batch),
     "takes a function that builds": lambda learner, batch: learner.block("head", nn.Dense(1)),
     "cannot be named 'network'": lambda learner, batch: learner.block("network", decoder),
-    "no 17 consecutive steps": lambda learner, batch: learner.minibatches(batch, sequence_length=17),
+    "no sequence of 17 consecutive steps": lambda learner, batch: learner.minibatches(batch, sequence_length=17),
     "Only rows of this iteration's batch": with_old_rows,
     "given next_obs, which is not normalised": with_raw_observations,
 }
@@ -346,8 +346,8 @@ def on_two_workers():
     ppo_mx.resume(train("resumed", total_steps=32, **BLOCKS), total_steps=64)
     train("buffer", rollout_hook=fill_buffer, update_function=fit_buffer, total_steps=32)
     for update, message in (
-        (one_stops_early, "came to the next of learner.minibatches and to the function's end"),
-        (one_steps_more, "came to the function's end and to learner.apply_gradients"),
+        (one_stops_early, "the next of learner.minibatches and the function's end"),
+        (one_steps_more, "the function's end and learner.apply_gradients"),
         (one_leaves_a_gradient, "On worker 1: The update called backward"),
     ):
         with pytest.raises(InputError, match=message):

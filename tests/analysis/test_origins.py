@@ -41,7 +41,7 @@ def test_every_evaluation_is_kept_and_says_what_it_shows(cli, train):
 def test_a_score_of_other_weights_is_left_out(cli, train):
     first, second = (train(f"runs/{seed}", seed=seed) for seed in (1, 2))
     (second / "score.json").write_text(json.dumps(ppo_mx.evaluate(first)))
-    assert "score.json is of weights that are neither" in cli("report", "runs").out
+    assert "score.json scores weights that are neither" in cli("report", "runs").out
     assert {shows: seeds for (_, shows), (_, seeds) in means(cli, "runs").items()} == {
         "evaluation of the last weights (eval_deterministic=true, eval_epsilon=0)": 1,
         "last training episodes": 1,

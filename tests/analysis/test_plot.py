@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
+import ppo_mx
 from ppo_mx.analysis.figure import draw
 from ppo_mx.run_folder.folder import RunFolder
 
@@ -27,6 +28,15 @@ def test_seeds_form_one_curve_and_the_legend_stays_text(cli, runs):
     assert {"$x$<b>", "Other", "ppo (1 to 2 seeds)", "ppo, unfinished (1 seed)"} <= texts
     assert "Line: mean of the seeds. Band: their range." in texts
     assert {"wall time, minutes", "training return"} <= texts
+
+
+def test_a_users_log_axis_has_readable_ticks(runs):
+    figure = ppo_mx.results(runs).plot("return_mean")
+    figure.axes[0].set(yscale="log", ylim=(0.001, 1))
+    figure.savefig("log.svg")
+    texts = "".join(ElementTree.parse("log.svg").getroot().itertext())
+    assert "$x$<b>" in texts
+    assert "mathdefault" not in texts
 
 
 def test_a_group_names_its_curves_and_keeps_envs_apart(cli, runs):

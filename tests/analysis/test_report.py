@@ -127,7 +127,7 @@ def test_a_group_pools_what_it_is_given_and_notes_what_differs(cli):
     write_run("b", 20, kind=Config, seed=2, env_kwargs={"sutton_barto_reward": True})
     write_run("c", 90, kind=Config, seed=3)
     assert means(cli) == [(10, 1), (20, 1), (90, 1)]
-    assert "kept apart, as they differ in env_kwargs, gamma." in cli("report", "runs").err
+    assert "Runs that differ in env_kwargs, gamma are shown as separate methods." in cli("report", "runs").err
     group = ["--group", "=mine", "runs/a", "runs/b"]
     found = {row["method"]: (row["value"], row["seeds"]) for row in rows(cli, *group) if row["seeds"]}
     assert found == {"'=mine": ("15.0", "2"), "ppo": ("90.0", "1")}
@@ -193,7 +193,7 @@ def test_a_game_with_no_human_score_is_named_and_left_out(cli):
     for game, score in {"MsPacman": (307.3 + 6951.6) / 2, "Pong": 14.6, "Pooyan": 3000}.items():
         write_run(game, score, env=game)
     assert numbers(cli)["interquartile mean of the human-normalised score", "", "ppo"] == pytest.approx(0.75)
-    assert "Pooyan is in no interquartile mean" in cli("report", "runs").out
+    assert "Pooyan is not in the interquartile mean" in cli("report", "runs").out
 
 
 def test_a_methods_numbers_do_not_depend_on_its_rivals(cli):

@@ -213,8 +213,22 @@ def test_one_run_gets_an_overview_unless_metrics_are_named(cli):
     assert len(results("runs").plot().axes) == len(METRICS)
     assert cli("plot", "runs", "--metric=entropy", "--metric=clip_fraction", "--output=two.svg").status == 0
     svg = Path("two.svg").read_text()
-    assert [label in svg for label in ("entropy", "clipped share", "explained")] == [True, True, False]
+    assert [label in svg for label in ("entropy", "clip fraction", "explained")] == [True, True, False]
     assert cli("plot", "runs", "--against=frames", "--output=two.svg").status == 2
+
+
+@pytest.mark.parametrize(
+    ("kl", "epsilon", "scales"), [(0.01, 0.5, ["linear", "log", "linear"]), (0, 0, ["linear", "linear"])]
+)
+def test_the_overview_shows_an_epsilon_above_0_and_a_positive_kl_on_a_log_axis(kl, epsilon, scales):
+    folder = write_run("a")
+    folder.metrics.path.write_text(f"step,return_mean,policy_kl,epsilon\n10,1,{kl},{epsilon}\n20,2,0,0\n")
+    assert [axes.get_yscale() for axes in results("runs").plot().axes] == scales
+
+
+def test_a_very_negative_explained_variance_does_not_flatten_its_curve():
+    write_run("a").metrics.path.write_text("step,explained_variance\n10,-100\n20,0.9\n")
+    assert results("runs").plot("explained_variance").axes[0].get_ylim() == (-1, 1.05)
 
 
 def test_a_figure_fits_a_column_has_no_type_3_fonts_and_shows_in_a_notebook():
@@ -233,7 +247,7 @@ def test_a_figure_fits_a_column_has_no_type_3_fonts_and_shows_in_a_notebook():
     [
         ({"record": {"status": "Finished"}}, "its status cannot be 'Finished'"),
         ({"record": {"task": {"env": None}}}, "env must be text"),
-        ({"result": {"episodes": "n/a"}}, "score.json is not as"),
+        ({"result": {"episodes": "n/a"}}, "score.json is not valid output"),
     ],
 )
 def test_an_entry_of_the_wrong_kind_is_named(edits, cause):

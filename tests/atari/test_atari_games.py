@@ -112,7 +112,7 @@ def test_game_names(name, rom, sticky):
 
 @pytest.mark.parametrize("name", ["Qbert-v4", "Qbert-v0", "SpaceInvadersDeterministic-v4"])
 def test_an_id_with_another_frame_skip_is_refused(name):
-    with pytest.raises(ppo_mx.InputError, match="stands for a frame skip of"):
+    with pytest.raises(ppo_mx.InputError, match="implies a frame skip of"):
         AtariConfig(env=name)._validated()
 
 
@@ -262,5 +262,5 @@ def test_gymnasiums_frames_are_stacked_as_channels(gymnasiums_breakout):
     screen = np.atleast_3d(gymnasiums_breakout.unwrapped._get_obs())
     assert frames.shape == (4 * screen.shape[2], 210, 160)
     assert np.array_equal(frames[-1], screen[:, :, -1])
-    with pytest.raises(ppo_mx.InputError, match="inside FrameStack"):
+    with pytest.raises(ppo_mx.InputError, match="before FrameStack"):
         wrappers.Resize(env)

@@ -99,5 +99,5 @@ def test_an_evaluation_under_a_protocol(cli):
     score = ppo_mx.evaluate("run", episodes=1, protocol="dopamine", max_steps=5)
     played = score["origin"]["protocol"]
     assert (played["protocol"], played["eval_epsilon"], score["deterministic"]) == (None, 0.01, True)
-    with pytest.raises(ppo_mx.InputError, match="cannot play with other observations or actions"):
+    with pytest.raises(ppo_mx.InputError, match="cannot run with different observations or actions"):
         ppo_mx.evaluate("run", protocol="machado")

@@ -35,11 +35,12 @@ config = Mine(gamma=0.5)
         ("train cartpole --gamma 2", "--gamma"),
         ("train cartpole --gamma", "--gamma needs a value"),
         ("train cartpole --gam 0.9", "Did you mean --gamma?"),
-        ("train cartpole 0.9", "'0.9' belongs to no flag"),
-        ("train cartpole --no-scale-rewards true", "'true' belongs to no flag"),
+        ("train cartpole 0.9", "'0.9' does not follow a flag"),
+        ("train cartpole --no-scale-rewards true", "'true' does not follow a flag"),
         ("train cartpole --no-gamma", "no flag --no-gamma"),
         ("evaluate", "required: RUN"),
         ("evaluate run --episods 2", "Did you mean --episodes?"),
+        ("evaluate run --sticky-actions 0.25", "use --set NAME=VALUE"),
         ("evaluate run --set gamma", "--set takes NAME=VALUE"),
         ("sweep cartpole --grid clone-weight 1 2", "it needs auxiliary_interval"),
         ("train cartpole --total-steps many", "--total-steps"),
@@ -55,7 +56,7 @@ config = Mine(gamma=0.5)
         ("train atari --env combat", "two players"),
         ("train atari --frame-stack 0", "--frame-stack"),
         ("train atari --crop 50,50,0,0", "leaves nothing"),
-        ("train atari --frame-stack 1e9", "frame_stack of 256"),
+        ("train atari --frame-stack 1e9", "frame_stack can be at most 256"),
         ("train atari --mode 99", "no mode 99"),
         ("train cartpole --threads 100000", "the limit is 256"),
         ("train cartpole --hidden-sizes 65000,65000,65000", "weights needs about"),
@@ -136,7 +137,7 @@ def test_help_shows_each_setting_by_topic_with_the_modules_value(cli, tmp_path):
     assert "Targets: --advantage-function" in text
     everyday = text.partition("Everyday settings:")[2].partition("The run:")[0]
     assert (everyday.count("(default: "), "--learning-rate" in everyday) == (12, True)
-    assert "--gamma X|SCHEDULE The discount. (default: 0.5)" in text
+    assert "--gamma X|SCHEDULE The discount factor. (default: 0.5)" in text
     assert text.endswith("Your settings: --bonus N Paid in 10% of the steps. (default: 3)")
 
 

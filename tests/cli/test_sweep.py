@@ -43,7 +43,7 @@ def test_one_failure_does_not_stop_the_others(cli, tmp_path):
     assert cli("report", "sweep", "--format=csv").out == Path("sweep/scores.csv").read_text()
     assert "error: " in Path("sweep/learning_rate=1e+30_seed=1.log").read_text()
     assert (tmp_path / "sweep/curves.png").exists()
-    assert "has gamma 0.98, not 0.5" in cli(*sweep, "--gamma=0.5").err
+    assert "has gamma 0.99, not 0.5" in cli(*sweep, "--gamma=0.5").err
 
 
 @pytest.mark.slow

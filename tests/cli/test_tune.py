@@ -149,7 +149,7 @@ def test_a_study_in_sqlite_goes_on(search, tmp_path):
     ("search", "message"),
     [
         ("", "Name what to search"),
-        ("gamma 0.9:0.5", "must rise"),
+        ("gamma 0.9:0.5", "LOW must be below HIGH"),
         ("gamma log:0:1", "above 0"),
         ("gamma 0:2", "--gamma"),
     ],

@@ -143,7 +143,7 @@ def test_an_edit_that_makes_another_policy_is_refused(cli, train, command, edit)
     file = train(normalize_observations=True) / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | edit))
     outcome = cli(command, file.parent)
-    assert (outcome.status, "would be another policy" in outcome.err) == (2, True)
+    assert (outcome.status, "cannot change for a trained policy" in outcome.err) == (2, True)
 
 
 STRANGER = f"""
@@ -208,7 +208,7 @@ def test_code_that_no_file_holds_trains_and_is_handed_to_resume(cli):
     first = run_process(
         sys.executable, "-c", NOTEBOOK + "print(ppo_mx.load(ppo_mx.train(config.replace(workers=2), 'run')).step)"
     )
-    assert (first.stdout, "No file holds" in first.stderr) == ("128\n", True)
+    assert (first.stdout, "cannot save the code of" in first.stderr) == ("128\n", True)
     assert "code=config" in cli("resume", "run", "--total-steps=160", "--workers=1").err
     run_process(
         sys.executable, "-c", NOTEBOOK + "ppo_mx.resume('run', total_steps=160, workers=1, code=config)", check=True

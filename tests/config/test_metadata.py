@@ -52,7 +52,7 @@ def test_a_subclass_adds_method_settings_and_keeps_its_bases_metadata():
 
 def test_help_comes_from_the_source():
     described = field_help(Mine)
-    assert described["gamma"] == FieldHelp("Targets", "The discount.")
+    assert described["gamma"] == FieldHelp("Targets", "The discount factor.")
     assert described["threads"] == field_help(Config)["threads"]
     assert described["bonus"] == FieldHelp("", "Added to 10% of the rewards.")
     assert described["größe"] == FieldHelp("", "A size.")

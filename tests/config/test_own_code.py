@@ -58,7 +58,10 @@ def test_runs_keep_the_version_of_the_module_that_they_had(cli, tmp_path):
     for width in (3, 4):
         (tmp_path / "edited.py").write_text(MODULE.replace("from sizes import WIDTH", f"WIDTH = {width}"))
         cli("train", "edited.py", f"--run-dir=width{width}")
-    assert [ppo_mx.load(f"width{width}").step for width in (3, 4, 3)] == [128] * 3
+    for width in (3, 4, 3):
+        sys.modules.pop("edited", None)  # As in a new process.
+        block = ppo_mx.load(f"width{width}").to_gluon()  # This imports the run's copy, and builds its block.
+        assert (width, 4) in [parameter.shape for parameter in block.collect_params().values()]
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from ppo_mx.analysis.runs import Run
 from ppo_mx.cli.parser import parse_settings
 from ppo_mx.cli.sweep import parse_seeds
 from ppo_mx.config.experiment import Experiment
+from ppo_mx.config.metadata import PEER_HINTS, setting_called
 from ppo_mx.config.schedules import scheduled_values, value_at
 from ppo_mx.config.setting_types import field_types, to_flag
 from ppo_mx.config.user_code import UserCode
@@ -140,3 +141,32 @@ def test_numpy_numbers_paths_and_tuples_work():
 def test_other_libraries_names_lead_to_ours(theirs, ours):
     with pytest.raises(InputError, match=f"called {ours}"):
         Config(**{theirs: 1})
+
+
+@pytest.mark.parametrize(
+    ("theirs", "hint"),
+    [
+        ("anneal_lr", "learning_rate takes a schedule"),
+        ("clip_vloss", "give it CleanRL's clip_coef"),
+        ("vf_coef", "halve CleanRL's"),
+        ("normalize", "normalize_observations and scale_rewards"),
+        ("eval_freq", "Multiply a callback's value by n_envs"),
+    ],
+)
+def test_a_hint_says_how_their_value_changes(theirs, hint):
+    with pytest.raises(InputError, match=hint):
+        Config(**{theirs: 1})
+
+
+@pytest.mark.parametrize("theirs", PEER_HINTS)
+def test_each_hint_names_our_setting(theirs):
+    ours = setting_called(theirs, Config)
+    with pytest.raises(InputError, match=rf"named {theirs}\. .*\b{ours}\b"):
+        Config(**{theirs: 1})
+
+
+@pytest.mark.parametrize("flag", ["--anneal-lr", "--no-anneal-lr"])
+def test_the_hint_for_anneal_lr_gives_a_schedule_that_works(flag):
+    with pytest.raises(InputError, match=r"--learning-rate takes a schedule.* 2\.5e-4,0"):
+        parse_settings(Config(), [flag])
+    assert parse_settings(Config(), ["--learning-rate", "2.5e-4,0"]).learning_rate == Schedule(2.5e-4, 0)

@@ -44,7 +44,7 @@ def test_a_row_is_an_agent_and_is_valid_while_it_plays(train, env):
 @pytest.mark.slow
 @pytest.mark.parametrize("central_critic", [False, True])
 def test_agents_learn_with_memory_and_masks_and_are_filmed_and_exported(cli, train, central_critic):
-    longer = {"num_envs": 8, "minibatch_size": 80, "epochs": 4, "total_steps": 3200, "learning_rate": 0.01}
+    longer = {"num_envs": 8, "minibatch_size": 80, "epochs": 4, "total_steps": 4800, "learning_rate": 0.005}
     run = train(**RELAY | {"env_factory": RelayWithState}, **longer, central_critic=central_critic)
     assert ppo_mx.evaluate(run, episodes=20)["mean_return"] == 1
     assert cli("record", run, "--output=play.gif").status == 0
@@ -100,7 +100,7 @@ def test_an_agent_may_be_paid_at_either_end_of_its_play(train, paid):
 
 
 def test_a_late_reward_to_an_agent_that_has_left_stops_the_run(train):
-    with pytest.raises(ppo_mx.InputError, match="paid the agent 'early' while it was out of play"):
+    with pytest.raises(ppo_mx.InputError, match="rewarded the agent 'early' while it was inactive"):
         train(**paying("early", 4))
 
 
@@ -120,8 +120,8 @@ class NoSpaces(ParallelEnv):
         ),
         ({"env_factory": ParallelEnv}, "no possible_agents"),
         pytest.param({"env_factory": NoSpaces}, "needs the methods", marks=pytest.mark.filterwarnings("ignore:Your")),
-        (paying("early", 3), "paid the agent 'early' while it was out of play"),
-        (paying("never", 1), "paid the agent 'never' while it was out of play"),
+        (paying("early", 3), "rewarded the agent 'early' while it was inactive"),
+        (paying("never", 1), "rewarded the agent 'never' while it was inactive"),
         ({"central_critic": True}, "needs a PettingZoo ParallelEnv"),
     ],
 )

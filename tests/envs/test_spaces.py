@@ -45,7 +45,7 @@ def test_it_trains_loads_and_acts(train_on, observations, actions):
             {"observations": spaces.Box(0, 255, (3, 20, 20), np.uint8), "conv_filters": (8, 8, 8)},
             "20x20 are too.*36x36",
         ),
-        ({"observations": FRAMES, "baseline": "fitted"}, "not for images"),
+        ({"observations": FRAMES, "baseline": "fitted"}, "does not support images"),
         ({"network": "conv"}, "conv needs images"),
     ],
 )

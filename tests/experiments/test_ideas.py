@@ -99,7 +99,7 @@ def train_and_resume_all():
 @pytest.mark.xdist_group("ideas")
 @pytest.mark.parametrize("name", IDEAS)
 def test_every_idea_is_exact_on_every_path(cli, on_two_workers, name):
-    config = idea(name, optimizer="sgd", learning_rate=0.01, total_steps=96)
+    config = idea(name, optimizer="sgd", learning_rate=0.01, total_steps=96, precision="float32")
     fast, eager = (weights(ppo_mx.train(config.replace(eager=eager), str(eager))) for eager in (False, True))
     assert fast == pytest.approx(eager, abs=1e-4)
 
@@ -155,7 +155,7 @@ def test_no_idea_replaces_the_code_of_another():
     alone = {name: add(name, tiny()) for name in IDEAS}
     for first, second in itertools.product(IDEAS, repeat=2):
         if code_of(alone[first]).keys() & code_of(alone[second]).keys():
-            with pytest.raises(ppo_mx.InputError, match="would drop"):
+            with pytest.raises(ppo_mx.InputError, match="would replace"):
                 add(second, alone[first])
         else:
             assert code_of(add(second, alone[first])) == code_of(alone[first]) | code_of(alone[second])
@@ -167,7 +167,7 @@ def test_no_idea_replaces_the_code_of_another():
 def test_an_ideas_update_uses_the_runs_loss_or_refuses_it(name):
     config = add("dual_clip", idea(name, total_steps=32))
     if name in ("adaptive_kl", "drac"):
-        with pytest.raises(ppo_mx.InputError, match="would drop the loss_function"):
+        with pytest.raises(ppo_mx.InputError, match="would ignore loss_function"):
             ppo_mx.train(config, "run")
     else:
         assert column(ppo_mx.train(config, "run"), "dual_clip_fraction") == [0]

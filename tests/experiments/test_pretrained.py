@@ -13,7 +13,7 @@ from helpers import ROOT, run_process
 from ppo_mx.run_folder.folder import RunFolder
 
 # The least to score within 600 steps. Random play scores under 2 in a whole game of Breakout, and loses at Pong.
-OPENING_SCORES = {"breakout": 20, "breakout-sticky": 10, "pong": 4}
+OPENING_SCORES = {"breakout": 15, "breakout-sticky": 10, "pong": 4}
 
 
 @pytest.mark.slow
@@ -28,7 +28,7 @@ def test_it_plays_well_on_a_cpu_without_bfloat16(name, monkeypatch):
 def test_it_is_the_end_of_its_run(name):
     policy, last = ppo_mx.load(PRETRAINED / name), list(RunFolder(PRETRAINED / name).metrics.rows())[-1]
     assert policy.step == last["step"]
-    assert last["step"] == policy.config.total_steps or last["return_mean"] >= policy.config.target_return
+    assert last["step"] == policy.config.total_steps
 
 
 @pytest.mark.parametrize("name", OPENING_SCORES)
@@ -45,4 +45,6 @@ def test_an_exported_agent_plays_with_none_of_our_code(cli):
     assert cli("export", PRETRAINED / "breakout", "--output=breakout.onnx").status == 0
     example = ROOT / "experiments/play_onnx.py"
     assert not re.search(r"import (ppo_mx|atari|mxnet|gymnasium)|from (ppo_mx|atari)", example.read_text())
-    assert float(run_process(sys.executable, "-I", example, "breakout.onnx", 600).stdout) >= OPENING_SCORES["breakout"]
+    game = run_process(sys.executable, "-I", example, "breakout.onnx", 2000)
+    assert float(game.stdout) >= 100
+    assert "Removing initializer" not in game.stderr

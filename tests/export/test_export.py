@@ -63,7 +63,7 @@ def test_a_file_that_does_not_run_is_not_kept(cli, train, tmp_path):
 
 def test_a_mistranslation_is_caught(cli, train, monkeypatch):
     monkeypatch.setattr(network, "_exportable_form", lambda node: node.inputs[0] if node.op == "Activation" else None)
-    assert "mistranslates" in cli("export", train(), "--output=policy.onnx").err
+    assert "converts this network incorrectly" in cli("export", train(), "--output=policy.onnx").err
 
 
 @pytest.mark.parametrize("settings", [{"memory": "gru"}, {"memory": "lstm", "gsde_interval": 2}], ids=str)

@@ -67,7 +67,7 @@ def test_a_signal_leaves_a_checkpoint_as_good_as_any(cli, monkeypatch, tmp_path,
     monkeypatch.setattr(owner, name, signalling)
     outcome = cli(*arguments, "--run-dir=my run")
     assert outcome.status == 130
-    assert outcome.err.count("To go on: ppo-mx resume 'my run'") == 1
+    assert outcome.err.count("To resume: ppo-mx resume 'my run'") == 1
     cli(*arguments, "--run-dir=calm")
     assert_same_run(ppo_mx.resume(tmp_path / "my run"), tmp_path / "calm")
 

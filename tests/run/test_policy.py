@@ -115,7 +115,7 @@ def test_weights_go_into_the_users_block_and_into_a_params_file(train, capsys):
     assert f"Total params: {2 * 25 + 12 + 126}" in capsys.readouterr().out
 
     larger = narrow(2).add_head("extra", nn.Dense(1))
-    misfits = {"the block's": narrow(3), "block lacks": nn.Dense(2), "allow_missing": larger}
+    misfits = {"in the block": narrow(3), "block lacks": nn.Dense(2), "allow_missing": larger}
     for message, block in misfits.items():
         with pytest.raises(ppo_mx.InputError, match=message):
             policy.to_gluon(block)

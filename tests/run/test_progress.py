@@ -104,7 +104,7 @@ def test_every_kept_run_is_published():
         record = run.read_record().with_facts({"code": {}, "data": {}})  # The oldest folders do not say.
         counts[run.path.name] = len(published_curves(record, base_config(run.read_settings())))
     assert min(counts.values()) > 0, counts
-    assert (counts["cartpole"], counts["breakout"], counts["pong"]) == (10, 2, 2)
+    assert (counts["cartpole"], counts["breakout"], counts["pong"]) == (10, 1, 2)
 
 
 # Sick runs
@@ -157,9 +157,10 @@ def test_a_dead_network_is_named_while_epsilon_hides_it(cli):
     outcome = cli("train", "discrete", *TINY_FLAGS, *flags)
     assert outcome.status == 0
     assert outcome.err.count("the network gives every observation the same value") == 1
+    assert health.GUIDE in outcome.err
 
 
 def test_the_manual_states_each_threshold():
-    page = (ROOT / "docs/watching.md").read_text()
+    page = (ROOT / health.GUIDE).read_text()
     for symptom in (health.DEAD_NETWORK, health.LARGE_UPDATES, health.WRECKING_UPDATE, health.COLLAPSED_ENTROPY):
         assert f"`{symptom.metric}` {symptom.side} {symptom.threshold:g}" in page

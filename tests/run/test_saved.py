@@ -43,7 +43,7 @@ def test_the_best_checkpoint_must_still_be_there(train):
     folder.evaluations.append([{"step": 32, "mean_return": 9}, {"step": 64, "mean_return": 5}])
     assert ppo_mx.load(folder.path, checkpoint="best").step == 32
     shutil.rmtree(folder.checkpoints.path(32))
-    with pytest.raises(ppo_mx.InputError, match="at step 32, is gone"):
+    with pytest.raises(ppo_mx.InputError, match="at step 32, is missing"):
         ppo_mx.load(folder.path, checkpoint="best")
 
 
@@ -87,7 +87,7 @@ def test_init_from_gives_the_same_policy_or_is_refused(train, capsys):
     refused = [
         ({"initial_log_std": -1}, "has initial_log_std"),
         ({"scale_rewards": False}, "has scale_rewards"),
-        ({"network_factory": with_relu}, "gives other outputs and values"),
+        ({"network_factory": with_relu}, "gives different outputs and values"),
     ]
     for changes, message in refused:
         with pytest.raises(ppo_mx.InputError, match=message):
@@ -98,7 +98,7 @@ def test_init_from_gives_the_same_policy_or_is_refused(train, capsys):
     before, now = (ppo_mx.load(run).predict(np.ones((1, 3))).outputs for run in (source, heir))
     assert now == pytest.approx(before)
     train("deeper", hidden_sizes=(64, 64, 64), **settings)
-    assert "begins with other outputs and values" in capsys.readouterr().err
+    assert "begins with different outputs and values" in capsys.readouterr().err
 
 
 def test_init_from_a_params_file_says_how_to_load_it(train):

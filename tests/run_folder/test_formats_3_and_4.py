@@ -35,6 +35,14 @@ def test_it_answers_and_reports_as_it_did_and_resumes_whole(cli, name):
     assert column("run", "loss") == pytest.approx(EXPECTED[name]["losses"], rel=5e-3, abs=1e-4)
 
 
+def test_a_resume_says_that_the_library_has_changed_since_an_earlier_release(cli):
+    run = shutil.copytree(TESTS / "format_3/own_update", "run")
+    cli("resume", run)
+    assert "library code" in RunFolder(run).starts()[-1]["doubts"][-1]
+    cli("resume", run, "--total-steps=512")
+    assert "not bit for bit" not in str(RunFolder(run).starts()[-1]["doubts"])
+
+
 @pytest.mark.parametrize("folder", ["format_3", "format_4"])
 def test_its_constants_its_history_and_its_waiting_rollouts_are_kept(folder):
     run = Path(shutil.copytree(TESTS / folder / "constant_and_auxiliary", "run"))

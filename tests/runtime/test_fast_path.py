@@ -72,6 +72,9 @@ CASES = {
         {"residual_blocks": 1, "value_bins": 21, "scale_rewards": True, "value_clip_range": 0.2},
     ),
     "parts": (spaces.Dict(a=FRAMES, b=VECTORS), spaces.Tuple([spaces.Discrete(2), VECTORS]), {"epsilon": 0.2}),
+    "many actions": (VECTORS, spaces.Discrete(40), {"action_masks": True, "epsilon": 0.2}),
+    "groups of choices": (VECTORS, spaces.MultiDiscrete([2, 2, 2, 2, 9, 9, 3]), {"epsilon": 0.2}),
+    "wide gaussian": (VECTORS, spaces.Box(-1, 1, (9,)), {}),
     "gsde": (VECTORS, VECTORS, {"gsde_interval": 4}),
     "beta": (VECTORS, VECTORS, {"distribution": "beta"}),
     "deviations": (VECTORS, VECTORS, {"state_dependent_std": True, "action_bounding": "tanh"}),
@@ -190,6 +193,23 @@ def test_bfloat16_outputs_follow_the_weights(case):
 def test_a_bfloat16_rollout_is_played_by_the_weights_that_are_updated(train_on):
     settings = {"precision": "bfloat16", "horizon": 4, "epochs": 1, "learning_rate": 0.01, "log_interval": 1}
     assert column(train_on(FRAMES, **settings), "approx_kl") == pytest.approx([0] * 4, abs=1e-5)
+
+
+@needs_bfloat16
+def test_bfloat16_never_rounds_a_vector_observation():
+    agent, _, _ = prepare("mlp")
+    weights = agent.model.state()
+    weights["network.trunk.0.weight"][:] = 0
+    weights["network.trunk.0.weight"][:, 0] = 1
+    weights["network.trunk.0.bias"][:] = -1000
+    agent.model.restore(weights)
+    observations = np.zeros((2, *VECTORS.shape), np.float32)
+    observations[:, 0] = [999.5, 1000.5]  # Both would round to 1000.
+    found, expected = (
+        runtime.outputs({"observations": observations}, ["outputs"])["outputs"]
+        for runtime in (open_runtime(agent.model, bfloat16=True), agent.runtime)
+    )
+    assert error(found, expected) < 0.03
 
 
 @needs_bfloat16

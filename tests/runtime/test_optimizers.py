@@ -137,7 +137,7 @@ def test_soap_keeps_multipliers_and_splits_long_axes():
     [
         ({"learning_rate": 1e-3}, "its own learning_rate of 0.001"),  # That equals Adam's default.
         ({"rescale_grad": 1 / 64}, "has a rescale_grad"),
-        ({"param_idx2name": {0: "bias"}}, "multipliers by name"),
+        ({"param_idx2name": {0: "bias"}}, "its own lr_mult or wd_mult"),
     ],
 )
 def test_a_gluon_optimisers_own_rate_and_scale_are_refused(arguments, message):

@@ -72,10 +72,10 @@ class Listed(Block):
 @pytest.mark.parametrize(
     ("factory", "message"),
     [
-        (lambda: Block(last=lambda F, x: F.softmax(x)), "Logits are wanted"),
+        (lambda: Block(last=lambda F, x: F.softmax(x)), "It must return logits"),
         (Listed, "not in a Python list"),
-        (lambda: Block(lambda F, x: x + 0.1 * F.random.normal_like(x)), "other outputs each time"),
-        (lambda: Block(lambda F, x: F.Dropout(x, 0.1)), "other outputs each time"),
+        (lambda: Block(lambda F, x: x + 0.1 * F.random.normal_like(x)), "different outputs at each call"),
+        (lambda: Block(lambda F, x: F.Dropout(x, 0.1)), "different outputs at each call"),
         (lambda: Block(lambda F, x: F.broadcast_sub(x, F.mean(x, axis=0, keepdims=True))), "rest of its batch"),
         (lambda: ActorCritic(2, mx.gluon.contrib.nn.SyncBatchNorm, shared_trunk=True), "keeps statistics"),
     ],

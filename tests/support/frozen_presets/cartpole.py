@@ -1,4 +1,4 @@
-"""CartPole-v1 to a return of 500, in under a minute."""
+"""A copy of the shipped preset, which test_learning.py trains to the end."""
 
 from ppo_mx import Config, Schedule
 
@@ -9,13 +9,13 @@ config = Config(
     horizon=32,
     epochs=20,
     minibatch_size=256,
-    gamma=0.98,
-    gae_lambda=0.8,
+    gamma=0.99,
+    gae_lambda=0.9,
     entropy_weight=0.0,
     learning_rate=Schedule(1e-3, 0.0),
     clip_range=Schedule(0.2, 0.0),
     epsilon=Schedule(1.0, 0.0, 20_000),
-    value_clip_range=2.0,
+    value_clip_range=4.0,
     log_interval=5_000,
     eval_interval=25_000,
     eval_episodes=50,

@@ -7,9 +7,29 @@ validation:
   unrecognized_links: warn
 nav:
   - index.md
-  - Using it: [tutorial.md, recipes.md, watching.md, atari.md, ideas.md, envs.md, commands.md, python.md, scaling.md, migrating.md]
-  - Looking things up: [settings.md, reference.md, algorithm.md, run-folder.md]
-  - Figures: [results.md, speed.md]
+  - Guides:
+      - guides/reproduce.md
+      - guides/atari-game.md
+      - guides/hyperparameters.md
+      - guides/method.md
+      - guides/own-env.md
+      - guides/table-and-figure.md
+      - guides/not-learning.md
+      - migrating.md
+  - Reference:
+      - glossary.md
+      - settings.md
+      - commands.md
+      - python.md
+      - reference.md
+      - envs.md
+      - atari.md
+      - ideas.md
+      - watching.md
+      - run-folder.md
+      - scaling.md
+      - algorithm.md
+  - Measurements: [results.md, speed.md]
   - code.md
 plugins:
   - search

@@ -33,7 +33,7 @@ EXTRAS["dev"] = [
 
 setup(
     name="ppo-mx",
-    version="0.2.0",
+    version="0.3.0",
     description="Proximal Policy Optimization on MXNet Gluon, tuned for CPUs",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

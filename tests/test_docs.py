@@ -7,18 +7,20 @@ import re
 import runpy
 import shlex
 import sys
-import sysconfig
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
+from markdown.extensions.toc import slugify
 
+import ppo_mx
 from atari import AtariConfig
-from command import PPO_MX, main
 from helpers import ROOT, TINY_FLAGS, run_process
 from ppo_mx.run_folder.folder import RunFolder
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SHORT = [*TINY_FLAGS, "--total-steps=32", "--workers=1"]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+SHORT = [*TINY_FLAGS, "--workers=1"]
+FEW_STEPS = ["--episodes=1", "--max-steps=9"]
 
 
 def page(name):
@@ -57,7 +59,7 @@ def test_links(file):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [slugify(heading, "-") for heading in headings]
 
 
 @pytest.mark.slow
@@ -71,45 +73,83 @@ def test_the_readmes_idea(cli):
     assert cli("train", "dual.py", *SHORT).status == 0
 
 
-def follow(blocks, module):
-    """Run a page's examples, on fewer steps. Return the last command's result."""
-    command = f'ppo-mx() {{ {shlex.join(PPO_MX)} "$@"; }}; PATH={shlex.quote(sysconfig.get_path("scripts"))}:$PATH'
-    for language, code in blocks:
+def follow(cli, guide, training_flags=SHORT):
+    """Save a guide's files and run its commands, with the tests' presets. Return what the commands print."""
+    added_flags = {"train": training_flags, "sweep": training_flags, "evaluate": FEW_STEPS, "record": FEW_STEPS}
+    printed = ""
+    for language, code in code_blocks(f"guides/{guide}.md"):
+        code = re.sub("atari[-_]fast", "atari", with_frozen_presets(code))
         if language == "python":
-            with Path(module).open("a") as file:
-                file.write(with_frozen_presets(code).replace("40_000", "8_000").replace("50_000", "512"))
-        else:
-            result = run_process("bash", "-ec", f"{command}\n{code.replace('1-5', '1')}")
-            assert result.returncode == 0, result.stderr
-    return result
-
-
-def follow_in_process(blocks, trained):
-    """Run examples on a few steps. The tests' preset has a smaller network, so its `trained` run is the agent."""
-    few_steps = ["--episodes=1", "--max-steps=9"]
-    for language, code in blocks:
-        if language == "python":
-            Path(code.split()[1]).write_text(with_frozen_presets(code))
+            Path(code.split()[1]).write_text(code)  # Its first line is a comment with the file's name.
             continue
-        for line in code.splitlines():
-            command, *words = line.replace("1-5", "1").replace("pretrained:breakout", trained).split()[1:]
-            shorter = {"evaluate": few_steps, "record": few_steps, "train": SHORT, "sweep": SHORT}.get(command, [])
-            main([command, *words, *shorter])
+        for command in re.split(r"\n(?=ppo-mx |python )", code):
+            printed += run_command(cli, shlex.split(command.replace("1-5", "1")), added_flags)
+    return printed
+
+
+def run_command(cli, words, added_flags):
+    program, *arguments = words
+    if program == "python":
+        return run_process(sys.executable, *arguments, check=True).stdout
+    if ">" in arguments:
+        arguments = arguments[: arguments.index(">")]
+    outcome = cli(*arguments, *added_flags.get(arguments[0], []))
+    assert outcome.status == 0, outcome.err
+    return outcome.out
 
 
 @pytest.mark.slow
-def test_the_walk_through_an_idea():
-    assert "probability of beating PPO" in follow(code_blocks("ideas.md"), "dual.py").stdout
+def test_the_guide_to_reproducing(cli):
+    follow(cli, "reproduce")
+    assert all(Path(name).stat().st_size for name in ("bricks.png", "bricks.mp4"))
+
+
+@pytest.mark.slow
+def test_the_guide_to_an_atari_game(cli):
+    follow(cli, "atari-game")
+    assert len(list(Path("runs/pacman/scores").iterdir())) == 2
+    assert Path("pacman.mp4").stat().st_size
+
+
+@pytest.mark.slow
+def test_the_guide_to_a_hyperparameter_module(cli):
+    assert "learning_rate=0.001" in follow(cli, "hyperparameters")
+    assert RunFolder("runs/edited").read_settings()["epsilon"] == [1, 0, 5000]
+    assert RunFolder("runs/tuned").read_settings()["epsilon"] == 0.01
+
+
+@pytest.mark.slow
+def test_the_guide_to_a_method(cli):
+    assert "probability of beating PPO" in follow(cli, "method")
     assert Path("dual-clip.png").stat().st_size
 
 
 @pytest.mark.slow
-def test_the_recipes():
-    Path("experiments/ideas").mkdir(parents=True)
-    for idea in ROOT.glob("experiments/ideas/[!_]*.py"):
-        Path("experiments/ideas", idea.name).write_text(with_frozen_presets(idea.read_text()))
-    follow_in_process(code_blocks("recipes.md"), trained="bricks")
-    assert len(list(Path("runs").iterdir())) == 6
+def test_the_guide_to_ones_own_env(cli):
+    assert follow(cli, "own-env", training_flags=[]).count("[1 0]\n") == 2
+
+
+@pytest.mark.slow
+def test_the_guide_to_the_table_and_the_figure(cli):
+    assert "\\toprule" in follow(cli, "table-and-figure", [*SHORT, "--max-frames=80"])
+    assert Path("curves.pdf").stat().st_size
+
+
+def test_the_asymmetric_critic_hides_a_part_from_the_policy(train, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    example = next(code for _, code in code_blocks("ideas.md") if "Asymmetric" in code)
+    Path("asymmetric.py").write_text(example)
+    settings = {"env_wrappers": [in_parts], "flatten_observations": False}
+    policy = ppo_mx.load(train(env="CartPole-v1", network_factory="asymmetric:Asymmetric", **settings))
+    prediction = policy.predict([{"cart": [cart, 0], "pole": [0.1, 0]} for cart in (-1, 1)])
+    assert prediction.outputs[0] == pytest.approx(prediction.outputs[1])
+    assert prediction.values[0] != pytest.approx(prediction.values[1])
+
+
+def in_parts(env):
+    two = gym.spaces.Box(-10, 10, (2,))
+    space = gym.spaces.Dict(cart=two, pole=two)
+    return gym.wrappers.TransformObservation(env, lambda state: {"cart": state[:2], "pole": state[2:]}, space)
 
 
 def test_the_table_of_tensor_calls():
@@ -147,18 +187,6 @@ def is_in_the_reference(entry, member):
     options = page("reference.md").partition(f"::: {entry}\n")[2].partition(":::")[0]
     hidden = ["^_", *re.findall(r'"!(.*?)"', options)]
     return not any(re.search(pattern, member) for pattern in hidden)
-
-
-@pytest.mark.slow
-def test_the_tutorial():
-    blocks = code_blocks("tutorial.md")
-    on_breakout = [block for block in blocks if "breakout" in block[1]]
-    follow_in_process(on_breakout, trained="trial")
-    assert RunFolder("tuned").read_settings()["epsilon"] == 0.01
-    result = follow([block for block in blocks if block not in on_breakout], "windy.py")
-    assert result.stdout == "windy.onnx\n[0 1]\n"
-    assert len(list(Path("sweep").glob("*/score.json"))) == 6
-    assert all(Path(name).stat().st_size for name in ("sweep/curves.png", "entropy.png", "windy.mp4", "tuned.mp4"))
 
 
 def test_the_atari_tables_come_from_the_report(cli, monkeypatch):

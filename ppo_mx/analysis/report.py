@@ -237,7 +237,10 @@ class Report:
             by_env = scores.groupby("env")
             if by_env.size().nunique() > 1:
                 notes.append(f"{method} has more seeds on some envs, which weigh more in its interquartile mean.")
-            capped = [f"{env} ({count:,})" for env, count in by_env["capped"].sum().items() if count]
+            capped = []
+            for env, total in by_env[["capped", "episodes"]].sum().iterrows():
+                if total["capped"]:
+                    capped.append(f"{env} ({total['capped']:,.0f} of {total['episodes']:,.0f})")
             if capped:
                 notes.append(f"A time limit ended episodes of {method} on {', '.join(capped)}.")
             if scores["cut"].sum():

@@ -35,6 +35,15 @@ from ppo_mx.run_folder.folder import RunFolder
 
 def launch(job: TrainingJob, callbacks: Sequence[Callback]) -> Path:
     """Train, and return the run's folder."""
+    try:
+        return _run_in_ranks(job, callbacks)
+    except KeyboardInterrupt:
+        if job.folder.holds_run:
+            raise
+        raise KeyboardInterrupt("Interrupted before the first iteration ended, so there is no run to resume.") from None
+
+
+def _run_in_ranks(job: TrainingJob, callbacks: Sequence[Callback]) -> Path:
     if launched_ranks() > 1:
         return _run_as_rank(job, job_ranks(), callbacks)
     workers = _count_workers(job.experiment.config, callbacks)

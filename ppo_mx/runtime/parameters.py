@@ -22,7 +22,7 @@ def checking_parameters(check: Check | None) -> Iterator[None]:
             check(parameter)
         return _GLUON_DATA(parameter, ctx)
 
-    outer = mx.gluon.Parameter.data
+    outer = mx.gluon.Parameter.data  # Gluon cannot list the blocks that a gradient reached, so we watch the reads.
     mx.gluon.Parameter.data = data
     try:
         yield

@@ -74,6 +74,12 @@ def test_the_skill_counts_stalling_as_random_play(cli, capped, stalled):
     assert skill == pytest.approx(70.7 if capped == 50 else 71.7 / 65.05**0.080485 - 1, abs=0.1)
 
 
+def test_a_note_counts_the_capped_episodes_of_all_seeds(cli):
+    write_run("first", 10, capped=3, seed=1)
+    write_run("second", 10, capped=4, seed=2)
+    assert "A time limit ended episodes of ppo on Breakout (7 of 200)." in cli("report", "runs").err
+
+
 def test_the_skill_needs_no_run_of_double_dunk(cli):
     for game, score in {"BattleZone": 58_400, "NameThisGame": 5979.1, "Phoenix": 18_388.8, "Qbert": 8677.5}.items():
         write_run(game, score, env=game)

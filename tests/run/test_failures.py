@@ -90,3 +90,13 @@ def test_a_missing_system_library_names_its_package(tmp_path, library, package):
     (tmp_path / "mxnet.py").write_text(f"raise OSError('{library}: cannot open shared object file')")
     result = run_process(sys.executable, "-c", "from experiments.cli import main; main(['train', 'cartpole'])")
     assert (result.returncode, result.stderr.split()[-3:]) == (1, ["apt", "install", package])
+
+
+def test_an_interrupt_in_the_first_iteration_says_that_there_is_no_run(cli, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ShardedOptimizer, "step", interrupt)
+    outcome = cli("train", "discrete", *TINY_FLAGS, "--run-dir=run")
+    assert outcome.status == 130
+    assert "before the first iteration ended, so there is no run to resume" in outcome.err

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from ppo_mx.arrays import OBSERVATIONS
-from ppo_mx.config import references
+from ppo_mx.config import Config, references
 from ppo_mx.config.experiment import CODE_KEYS, Experiment, base_config
 from ppo_mx.config.setting_types import to_flag
 from ppo_mx.config.user_code import CHECKOUT
@@ -205,6 +205,16 @@ def announce_unsaved_code(experiment: Experiment) -> None:
             f"The run cannot save the code of {', '.join(names)}, which is not in a file. "
             "Its policy still loads anywhere. To resume it from another process, call ppo_mx.resume(run, code=config)."
         )
+
+
+def announce_protocol(trained: Config, played: Config) -> None:
+    """Say which protocol an evaluation follows, or that it has left the one that the run was trained under."""
+    trained_name = trained._suite.protocol_name()
+    played_name = played._suite.protocol_name()
+    if played_name:
+        say(f"Scoring under the {played_name} protocol.")
+    elif trained_name:
+        say(f"This command changes a rule of the {trained_name} protocol, so its score does not carry that name.")
 
 
 def announce_code(experiment: Experiment) -> None:

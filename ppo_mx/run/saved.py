@@ -25,7 +25,7 @@ from ppo_mx.envs.open import evaluates_natively
 from ppo_mx.envs.spaces import Spaces
 from ppo_mx.errors import InputError, WriteError, say
 from ppo_mx.parallel.hardware import limited_threads, thread_budget
-from ppo_mx.run.announcement import announce_code
+from ppo_mx.run.announcement import announce_code, announce_protocol
 from ppo_mx.run.evaluation import evaluate, refuse_unusable_epsilon
 from ppo_mx.run.planning import RunPlan, plan_run
 from ppo_mx.run.progress import EvaluationProgress
@@ -187,6 +187,7 @@ class SavedAgent:
         spaces = self.agent.spaces
         refuse_unusable_epsilon(config, spaces)
         announce_code(experiment)
+        announce_protocol(self._saved_experiment().config, config)
         threads = config.threads or thread_budget()
         if evaluates_natively(config):
             threads = 1  # Native envs need the cores more, and the network's rounding would depend on its threads.

@@ -101,3 +101,12 @@ def test_an_evaluation_under_a_protocol(cli):
     assert (played["protocol"], played["eval_epsilon"], score["deterministic"]) == (None, 0.01, True)
     with pytest.raises(ppo_mx.InputError, match="cannot run with different observations or actions"):
         ppo_mx.evaluate("run", protocol="machado")
+
+
+@pytest.mark.slow
+def test_an_evaluation_says_which_protocol_it_follows(cli):
+    cli("train", "atari", *TINY_FLAGS, "--protocol=dopamine", "--total-steps=32", "--run-dir=run")
+    assert "Scoring under the dopamine protocol." in cli("evaluate", "run", "--episodes=1").err
+    shortened = cli("evaluate", "run", "--episodes=1", "--max-steps=5").err
+    assert "changes a rule of the dopamine protocol" in shortened
+    assert "Scoring under" not in shortened

@@ -104,7 +104,7 @@ def test_every_kept_run_is_published():
         record = run.read_record().with_facts({"code": {}, "data": {}})  # The oldest folders do not say.
         counts[run.path.name] = len(published_curves(record, base_config(run.read_settings())))
     assert min(counts.values()) > 0, counts
-    assert (counts["cartpole"], counts["breakout"], counts["pong"]) == (10, 2, 2)
+    assert (counts["cartpole"], counts["breakout"], counts["pong"]) == (10, 3, 2)
 
 
 # Sick runs

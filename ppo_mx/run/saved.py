@@ -156,11 +156,19 @@ class SavedAgent:
 
     def experiment(self, **changes: Any) -> Experiment:
         """Return the config with which to play, and its code. This imports the user's config class."""
-        if "epsilon" in changes:  # Training's epsilon plays no part in an evaluation.
-            changes["eval_epsilon"] = changes.pop("epsilon")
+        return self._with_changes(self._playable_experiment(), changes)
+
+    def _playable_experiment(self) -> Experiment:
+        """Return the saved experiment, if all the code that it needs is there."""
         if not self._current_code:
             self._source.refuse_missing_copies()
-        saved = self._saved_experiment()
+        return self._saved_experiment()
+
+    def _with_changes(self, saved: Experiment, changes: dict[str, Any]) -> Experiment:
+        """Return the saved experiment with other settings. Refuse those that only training reads."""
+        changes = dict(changes)
+        if "epsilon" in changes:  # Training's epsilon plays no part in an evaluation.
+            changes["eval_epsilon"] = changes.pop("epsilon")
         with saved.code.importable():
             experiment = saved.replace(**changes)
             if changes:
@@ -182,12 +190,13 @@ class SavedAgent:
 
     def evaluate(self, **changes: Any) -> dict[str, Any]:
         """Score the agent on episodes whose seeds played no part in training, and keep the score in its folder."""
-        experiment = self.experiment(**changes)
+        trained = self._playable_experiment()
+        experiment = self._with_changes(trained, changes)
         config = experiment.config
         spaces = self.agent.spaces
         refuse_unusable_epsilon(config, spaces)
         announce_code(experiment)
-        announce_protocol(self._saved_experiment().config, config)
+        announce_protocol(trained.config, config)
         threads = config.threads or thread_budget()
         if evaluates_natively(config):
             threads = 1  # Native envs need the cores more, and the network's rounding would depend on its threads.

@@ -47,7 +47,7 @@ def text(rng):
 
 def test_flags_give_a_config_that_round_trips():
     rng, names, accepted = random.Random(0), list(field_types(AtariConfig)), 0
-    for _ in range(1500):
+    for _ in range(4000):
         name = rng.choice([rng.choice(names), "epsilon", "learning_rate", "env_kwargs"])
         with suppress(InputError):
             config = parse_settings(AtariConfig(), [f"--{name}", *(text(rng) for _ in range(rng.randint(0, 2)))])
@@ -59,7 +59,7 @@ def test_flags_give_a_config_that_round_trips():
                     getattr(config, name)
                 )
             accepted += 1
-    assert accepted > 75
+    assert accepted > 200
 
 
 def test_seed_ranges():

@@ -159,7 +159,7 @@ class SavedAgent:
         return self._with_changes(self._playable_experiment(), changes)
 
     def _playable_experiment(self) -> Experiment:
-        """Return the saved experiment, if all the code that it needs is there."""
+        """Return the saved experiment, or refuse if it needs a copy of a user's file that the run has lost."""
         if not self._current_code:
             self._source.refuse_missing_copies()
         return self._saved_experiment()
